@@ -1,0 +1,1 @@
+"""LeRobot datasets: reading, writing and windows."""

@@ -1,0 +1,22 @@
+"""The one exception that Deft raises for input it cannot use."""
+
+from collections.abc import Collection
+
+
+class DeftError(ValueError):
+    """Bad input. The message names the value, the cause and, where there is one, the fix."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise DeftError(message)
+
+
+def require_choice(kind: str, value: object, choices: Collection[object]) -> None:
+    require(value in choices, f"Unknown {kind} {value!r}. Choose from: {', '.join(map(str, choices))}.")
+
+
+def require_names(kind: str, given: Collection[str], expected: Collection[str]) -> None:
+    """Names are matched as sets, never by order."""
+    if set(given) != set(expected):
+        raise DeftError(f"Wrong {kind}: got {list(given)}, expected {list(expected)}.")

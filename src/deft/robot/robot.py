@@ -1,0 +1,89 @@
+"""The contract between a dataset, a policy and a robot."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from deft.errors import require, require_names
+
+POSE_WIDTHS = {"rot6d": 9, "rotvec": 6}
+
+
+@dataclass(frozen=True)
+class Camera:
+    name: str
+    size: tuple[int, int] | None = None
+    """Height and width as recorded. Released checkpoints do not say."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """Numbers that belong together, such as one arm's joints."""
+
+    name: str
+    width: int
+    labels: tuple[str, ...] = ()
+    """One name for each number, where known."""
+
+
+@dataclass(frozen=True)
+class ActionGroup(Group):
+    delta: bool = False
+    """True for a step or a velocity, where zero means "stay"; false for a target."""
+    relative_to: str | None = None
+    """The state group that the model predicts offsets from. Callers always see absolute targets."""
+    rotation: Literal["rot6d", "rotvec"] | None = None
+    """Set if the group is a pose: xyz, then a rotation in this form."""
+
+
+@dataclass(frozen=True)
+class Robot:
+    name: str
+    cameras: tuple[Camera, ...]
+    state: tuple[Group, ...]
+    action: tuple[ActionGroup, ...]
+    physics: tuple[Group, ...] = ()
+    """Touch and force signals, named `sense.group`, such as `torque.arm`."""
+    fps: float | None = None
+
+    def __post_init__(self) -> None:
+        require(self.state and self.action, f"Robot {self.name!r} needs at least one state and one action group.")
+        state = widths(self.state)
+        for group in self.action:
+            if group.rotation:
+                width = POSE_WIDTHS[group.rotation]
+                require(group.width == width, f"Action {group.name!r} is {group.width} wide; such a pose is {width}.")
+            if group.relative_to:
+                require(not group.delta, f"Action {group.name!r} cannot be both a delta and relative to the state.")
+                require(
+                    state.get(group.relative_to) == group.width,
+                    f"Action {group.name!r} ({group.width} wide) cannot be relative to state {group.relative_to!r}. "
+                    f"The state's widths are {state}.",
+                )
+
+    @property
+    def camera_names(self) -> list[str]:
+        return [camera.name for camera in self.cameras]
+
+    def require_signals_of(self, other: "Robot", source: object) -> None:
+        """Refuse a recording or simulator `other` that does not give what this robot gives."""
+        shared = [name for name in other.camera_names if name in self.camera_names]
+        if len(shared) < len(self.cameras):
+            require_names(f"cameras in {source}", other.camera_names, self.camera_names)
+        for kind in ("state", "action"):
+            ours, theirs = getattr(self, kind), {group.name: group for group in getattr(other, kind)}
+            require_names(f"{kind} groups in {source}", theirs, widths(ours))
+            for group in ours:
+                twin, where = theirs[group.name], f"The {kind} {group.name!r} in {source}"
+                require(twin.width == group.width, f"{where} is {twin.width} wide, expected {group.width}.")
+                require(
+                    not (twin.labels and group.labels) or twin.labels == group.labels,
+                    f"{where} holds {list(twin.labels)}, expected {list(group.labels)}.",
+                )
+        require(
+            not (self.fps and other.fps) or self.fps == other.fps,
+            f"{source} runs at {other.fps} steps a second, expected {self.fps}.",
+        )
+
+
+def widths(groups: tuple[Group, ...]) -> dict[str, int]:
+    return {group.name: group.width for group in groups}

@@ -1,0 +1,141 @@
+"""Between a robot's named groups in its own units and the scaled vectors that a model sees."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from deft.errors import require
+from deft.robot.poses import from_offset, to_offset
+from deft.robot.robot import Robot
+
+Signals = Mapping[str, np.ndarray]
+MAX_FITTED = 4.0  # no training value is scaled beyond this
+
+
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """`(x - center) / spread`. Arrays are [d], or [H, d] where each step of a chunk has its own."""
+
+    center: np.ndarray
+    spread: np.ndarray
+    """Zero marks a constant: it scales to 0 and comes back as `center`."""
+    low: np.ndarray
+    high: np.ndarray
+    """Limits, in scaled units."""
+    clip_encoded: bool = True
+    clip_decoded: bool = True
+
+    @staticmethod
+    def between(low: np.ndarray, high: np.ndarray, clip: bool = True) -> "Scale":
+        """Map `low`..`high` to -1..1."""
+        spread = np.where(np.isclose(high, low), 0, (high - low) / 2)
+        return Scale((low + high) / 2, spread, -np.ones_like(low), np.ones_like(low), clip)
+
+    @staticmethod
+    def fit(values: np.ndarray) -> "Scale":  # [N, d]
+        """Map the 1st..99th percentile to -1..1, and keep everything that was demonstrated within reach.
+
+        Clipping at the percentiles would cut off the ends of each motion, and freeze a gripper that rarely closes.
+        """
+        least, low, high, most = np.quantile(values.astype(float), [0, 0.01, 0.99, 1], axis=0)
+        center = (low + high) / 2
+        spread = np.maximum((high - low) / 2, np.maximum(most - center, center - least) / MAX_FITTED)
+        spread = np.where(np.isclose(most, least, atol=1e-6), 0, spread)
+        divisor = np.where(spread == 0, np.inf, spread)
+        return Scale(center, spread, (least - center) / divisor, (most - center) / divisor)
+
+    def encode(self, x: np.ndarray, clip: bool = True) -> np.ndarray:
+        y = (x - self.center) / np.where(self.spread == 0, np.inf, self.spread)
+        return y.clip(self.low, self.high) if clip and self.clip_encoded else y
+
+    def decode(self, y: np.ndarray) -> np.ndarray:
+        return (y.clip(self.low, self.high) if self.clip_decoded else y) * self.spread + self.center
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: np.asarray(value).tolist() for name, value in vars(self).items()}
+
+    @staticmethod
+    def from_json(content: dict[str, Any]) -> "Scale":
+        center, spread, low, high = (np.array(content[name], float) for name in ("center", "spread", "low", "high"))
+        return Scale(center, spread, low, high, content["clip_encoded"], content["clip_decoded"])
+
+
+@dataclass(frozen=True, eq=False)
+class Scaling:
+    """A robot with its statistics. Training, evaluation and serving all go through these methods."""
+
+    robot: Robot
+    state: dict[str, Scale]
+    action: dict[str, Scale]
+    physics: dict[str, Scale] = field(default_factory=dict)
+    angles: tuple[str, ...] = ()
+    """State groups given to the model as sines and cosines."""
+
+    def __post_init__(self) -> None:
+        for kind in ("state", "action", "physics"):
+            for group in getattr(self.robot, kind):
+                scale, name = getattr(self, kind).get(group.name), f"{kind} {group.name!r} of {self.robot.name!r}"
+                require(scale, f"There are no statistics for {name}.")
+                arrays = scale.center, scale.spread, scale.low, scale.high
+                require(
+                    all(array.shape[-1:] == (group.width,) and np.isfinite(array).all() for array in arrays),
+                    f"The statistics for {name} should be {group.width} finite numbers each.",
+                )
+
+    @property
+    def state_width(self) -> int:
+        return sum(group.width * (2 if group.name in self.angles else 1) for group in self.robot.state)
+
+    @property
+    def action_width(self) -> int:
+        return sum(group.width for group in self.robot.action)
+
+    def encode_state(self, state: Signals) -> np.ndarray:  # [..., d] each -> [..., state_width]
+        parts = []
+        for group in self.robot.state:
+            x = state[group.name]
+            parts += [np.sin(x), np.cos(x)] if group.name in self.angles else [self.state[group.name].encode(x)]
+        return _join(parts)
+
+    def encode_physics(self, physics: Signals) -> np.ndarray:  # [..., d] each -> [..., P]
+        return _join([self.physics[group.name].encode(physics[group.name]) for group in self.robot.physics])
+
+    def encode_action(self, action: Signals, state: Signals, clip: bool = True) -> np.ndarray:
+        """`action` [..., H, d] each, planned at `state` [..., d] each -> [..., H, action_width]."""
+        parts = []
+        for group in self.robot.action:
+            x = action[group.name]
+            if group.relative_to:
+                x = to_offset(group, x, state[group.relative_to][..., None, :])
+            parts.append(self.action[group.name].encode(x, clip))
+        return _join(parts)
+
+    def decode_action(self, scaled: np.ndarray, state: Signals) -> dict[str, np.ndarray]:
+        """The inverse of `encode_action`. Padding columns are dropped."""
+        action, start = {}, 0
+        for group in self.robot.action:
+            x = self.action[group.name].decode(scaled[..., start : start + group.width])
+            if group.relative_to:
+                x = from_offset(group, x, state[group.relative_to][..., None, :])
+            action[group.name] = x.astype(np.float32)
+            start += group.width
+        return action
+
+    def statistics(self) -> dict[str, Any]:
+        scales = {"state": self.state, "action": self.action, "physics": self.physics}
+        content = {kind: {name: scale.to_json() for name, scale in groups.items()} for kind, groups in scales.items()}
+        return content | {"angles": list(self.angles)}
+
+    @staticmethod
+    def from_statistics(robot: Robot, content: dict[str, Any]) -> "Scaling":
+        state, action, physics = (
+            {name: Scale.from_json(scale) for name, scale in content[kind].items()}
+            for kind in ("state", "action", "physics")
+        )
+        return Scaling(robot, state, action, physics, tuple(content["angles"]))
+
+
+def _join(parts: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(parts, -1, dtype=np.float32)

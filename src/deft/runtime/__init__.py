@@ -1,0 +1,1 @@
+"""Checkpoints, policies, sessions and the engine that runs them."""
