@@ -1,0 +1,58 @@
+"""Train, adapt and serve vision-language-action robot policies."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from deft.data.dataset import Dataset, open_dataset
+    from deft.demo import run_demo
+    from deft.errors import DeftError
+    from deft.evaluate.bench import bench
+    from deft.evaluate.recorded import evaluate_data
+    from deft.evaluate.rollouts import evaluate_task
+    from deft.robot.robot import Robot
+    from deft.runtime.chunk import Chunk
+    from deft.runtime.policy import Policy, load
+    from deft.runtime.session import Session
+    from deft.sim.collect import collect
+    from deft.train.trainer import train_policy
+
+__all__ = [
+    "Chunk",
+    "Dataset",
+    "DeftError",
+    "Policy",
+    "Robot",
+    "Session",
+    "bench",
+    "collect",
+    "evaluate_data",
+    "evaluate_task",
+    "load",
+    "open_dataset",
+    "run_demo",
+    "train_policy",
+]
+
+# Each name is imported on first use, so that `import deft` does not wait for PyTorch.
+_HOMES = {
+    "data.dataset": ("Dataset", "open_dataset"),
+    "demo": ("run_demo",),
+    "errors": ("DeftError",),
+    "evaluate.bench": ("bench",),
+    "evaluate.recorded": ("evaluate_data",),
+    "evaluate.rollouts": ("evaluate_task",),
+    "robot.robot": ("Robot",),
+    "runtime.chunk": ("Chunk",),
+    "runtime.policy": ("Policy", "load"),
+    "runtime.session": ("Session",),
+    "sim.collect": ("collect",),
+    "train.trainer": ("train_policy",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"deft.{home}"), name)
+    raise AttributeError(f"module 'deft' has no attribute {name!r}")

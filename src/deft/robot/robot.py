@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from deft.errors import require, require_names
+from deft.errors import require, require_choice, require_names
 
 POSE_WIDTHS = {"rot6d": 9, "rotvec": 6}
 
@@ -13,6 +13,8 @@ class Camera:
     name: str
     size: tuple[int, int] | None = None
     """Height and width as recorded. Released checkpoints do not say."""
+    column: str | None = None
+    """Where a recording keeps it."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,9 @@ class Group:
     width: int
     labels: tuple[str, ...] = ()
     """One name for each number, where known."""
+    column: str | None = None
+    start: int = 0
+    """Where a recording keeps the group: the column, and the first of its numbers."""
 
 
 @dataclass(frozen=True)
@@ -87,3 +92,15 @@ class Robot:
 
 def widths(groups: tuple[Group, ...]) -> dict[str, int]:
     return {group.name: group.width for group in groups}
+
+
+def choose_robot(name: str | None, known: list[str], source: object) -> str:
+    """Never guessed: another robot's statistics would give plausible, wrong actions."""
+    require(known, f"{source} describes no robot.")
+    if name is None:
+        require(
+            len(known) == 1, f"{source} knows several robots. Choose one with robot= or --robot: {', '.join(known)}."
+        )
+        return known[0]
+    require_choice("robot", name, known)
+    return name

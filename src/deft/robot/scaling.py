@@ -8,7 +8,7 @@ import numpy as np
 
 from deft.errors import require
 from deft.robot.poses import from_offset, to_offset
-from deft.robot.robot import Robot
+from deft.robot.robot import Group, Robot
 
 Signals = Mapping[str, np.ndarray]
 MAX_FITTED = 4.0  # no training value is scaled beyond this
@@ -46,6 +46,12 @@ class Scale:
         divisor = np.where(spread == 0, np.inf, spread)
         return Scale(center, spread, (least - center) / divisor, (most - center) / divisor)
 
+    @staticmethod
+    def stack(steps: list["Scale"]) -> "Scale":
+        """One scale for each step of a chunk."""
+        center, spread, low, high = np.stack([(s.center, s.spread, s.low, s.high) for s in steps], 1)
+        return Scale(center, spread, low, high)
+
     def encode(self, x: np.ndarray, clip: bool = True) -> np.ndarray:
         y = (x - self.center) / np.where(self.spread == 0, np.inf, self.spread)
         return y.clip(self.low, self.high) if clip and self.clip_encoded else y
@@ -72,6 +78,8 @@ class Scaling:
     physics: dict[str, Scale] = field(default_factory=dict)
     angles: tuple[str, ...] = ()
     """State groups given to the model as sines and cosines."""
+    limits: dict[str, np.ndarray] = field(default_factory=dict)
+    """[2, d]: the least and most that was demonstrated of a relative group, which offsets alone would not respect."""
 
     def __post_init__(self) -> None:
         for kind in ("state", "action", "physics"):
@@ -102,6 +110,10 @@ class Scaling:
     def encode_physics(self, physics: Signals) -> np.ndarray:  # [..., d] each -> [..., P]
         return _join([self.physics[group.name].encode(physics[group.name]) for group in self.robot.physics])
 
+    def decode_physics(self, scaled: np.ndarray) -> dict[str, np.ndarray]:
+        parts = _split(scaled, self.robot.physics)
+        return {name: self.physics[name].decode(part).astype(np.float32) for name, part in parts.items()}
+
     def encode_action(self, action: Signals, state: Signals, clip: bool = True) -> np.ndarray:
         """`action` [..., H, d] each, planned at `state` [..., d] each -> [..., H, action_width]."""
         parts = []
@@ -114,19 +126,20 @@ class Scaling:
 
     def decode_action(self, scaled: np.ndarray, state: Signals) -> dict[str, np.ndarray]:
         """The inverse of `encode_action`. Padding columns are dropped."""
-        action, start = {}, 0
+        action = _split(scaled, self.robot.action)
         for group in self.robot.action:
-            x = self.action[group.name].decode(scaled[..., start : start + group.width])
+            x = self.action[group.name].decode(action[group.name])
             if group.relative_to:
                 x = from_offset(group, x, state[group.relative_to][..., None, :])
+            if group.name in self.limits:
+                x = x.clip(*self.limits[group.name])
             action[group.name] = x.astype(np.float32)
-            start += group.width
         return action
 
     def statistics(self) -> dict[str, Any]:
         scales = {"state": self.state, "action": self.action, "physics": self.physics}
         content = {kind: {name: scale.to_json() for name, scale in groups.items()} for kind, groups in scales.items()}
-        return content | {"angles": list(self.angles)}
+        return content | {"angles": list(self.angles), "limits": {k: v.tolist() for k, v in self.limits.items()}}
 
     @staticmethod
     def from_statistics(robot: Robot, content: dict[str, Any]) -> "Scaling":
@@ -134,8 +147,14 @@ class Scaling:
             {name: Scale.from_json(scale) for name, scale in content[kind].items()}
             for kind in ("state", "action", "physics")
         )
-        return Scaling(robot, state, action, physics, tuple(content["angles"]))
+        limits = {name: np.array(pair, float) for name, pair in content["limits"].items()}
+        return Scaling(robot, state, action, physics, tuple(content["angles"]), limits)
 
 
 def _join(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(parts, -1, dtype=np.float32)
+
+
+def _split(joined: np.ndarray, groups: tuple[Group, ...]) -> dict[str, np.ndarray]:
+    parts = np.split(joined, np.cumsum([group.width for group in groups]), -1)
+    return {group.name: part for group, part in zip(groups, parts[:-1], strict=True)}

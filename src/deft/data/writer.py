@@ -1,0 +1,142 @@
+"""Writing LeRobot v3.0 datasets, with pictures stored losslessly in the tables."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from deft.errors import require
+from deft.files import new_folder, write_json
+from deft.robot.robot import ActionGroup, Group, Robot
+from deft.robot.scaling import Signals
+
+DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+FILES_PER_CHUNK = 1000
+FILE_MEGABYTES = 100
+COUNTERS = ("frame_index", "episode_index", "index", "task_index")
+# LeRobot reads the task list with pandas, and takes the text from the frame's index.
+PANDAS_INDEX = {
+    "index_columns": ["task"],
+    "column_indexes": [],
+    "columns": [
+        {"name": name, "field_name": name, "pandas_type": pandas, "numpy_type": numpy, "metadata": None}
+        for name, pandas, numpy in (("task_index", "int64", "int64"), ("task", "unicode", "object"))
+    ],
+}
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One episode. Each array has a row for each step."""
+
+    instruction: str
+    images: Signals  # uint8 [T, h, w, 3]
+    state: Signals  # [T, d]
+    action: Signals
+
+
+def write_dataset(folder: Path, robot: Robot, recordings: Iterable[Recording]) -> None:
+    """The folder appears only when it is complete."""
+    with new_folder(folder) as root:
+        tasks: dict[str, int] = {}
+        entries: list[dict[str, Any]] = []
+        pending: list[pa.Table] = []
+        numbers, frames, files = [], 0, 0
+        for recording in recordings:
+            if sum(table.nbytes for table in pending) > FILE_MEGABYTES * 1e6:
+                _write(root / DATA_PATH.format(**_place(files)), pending)
+                pending, files = [], files + 1
+            table = _table(robot, recording, len(entries), frames, tasks.setdefault(recording.instruction, len(tasks)))
+            pending.append(table)
+            numbers.append(table.select(["observation.state", "action"]))
+            entries.append(
+                {"episode_index": len(entries), "tasks": [recording.instruction], "length": len(table)}
+                | {"dataset_from_index": frames, "dataset_to_index": (frames := frames + len(table))}
+                | {f"data/{name}": number for name, number in _place(files).items()}
+                | {f"meta/episodes/{name}": number for name, number in _place(0).items()}
+            )
+        require(entries, "There are no episodes to write.")
+        _write(root / DATA_PATH.format(**_place(files)), pending)
+        _write(root / "meta/episodes/chunk-000/file-000.parquet", [pa.Table.from_pylist(entries)])
+        task_table = pa.table({"task_index": list(tasks.values()), "task": list(tasks)})
+        _write(root / "meta/tasks.parquet", [task_table.replace_schema_metadata({"pandas": json.dumps(PANDAS_INDEX)})])
+        write_json(root / "meta/info.json", _info(robot, len(entries), frames, len(tasks)))
+        write_json(root / "meta/modality.json", {"state": _slices(robot.state), "action": _slices(robot.action)})
+        write_json(root / "meta/stats.json", _statistics(pa.concat_tables(numbers)))
+
+
+def _place(file: int) -> dict[str, int]:
+    return {"chunk_index": file // FILES_PER_CHUNK, "file_index": file % FILES_PER_CHUNK}
+
+
+def _write(path: Path, tables: list[pa.Table]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with pq.ParquetWriter(path, tables[0].schema) as writer:
+        for table in tables:  # one row group each, so that an episode is read alone
+            writer.write_table(table)
+
+
+def _table(robot: Robot, recording: Recording, episode: int, first: int, task: int) -> pa.Table:
+    def vectors(groups: tuple[Group, ...], signals: Signals) -> pa.Array:
+        joined = np.concatenate([signals[group.name] for group in groups], 1, dtype=np.float32)
+        return pa.FixedSizeListArray.from_arrays(joined.ravel(), joined.shape[1])
+
+    columns = {"observation.state": vectors(robot.state, recording.state), "action": vectors(robot.action, recording.action)}
+    steps = np.arange(len(columns["action"]))
+    for name in robot.camera_names:
+        encoded = [{"bytes": cv2.imencode(".png", image[..., ::-1])[1].tobytes()} for image in recording.images[name]]
+        columns[f"observation.images.{name}"] = pa.array(encoded, pa.struct({"bytes": pa.binary(), "path": pa.string()}))
+    counters = steps, np.full_like(steps, episode), first + steps, np.full_like(steps, task)
+    columns["timestamp"] = (steps / (robot.fps or 1)).astype(np.float32)
+    return pa.table(columns | dict(zip(COUNTERS, counters, strict=True)))
+
+
+def _info(robot: Robot, episodes: int, frames: int, tasks: int) -> dict[str, Any]:
+    def vector(groups: tuple[Group, ...]) -> dict[str, Any]:
+        names = [label for g in groups for label in g.labels or (f"{g.name}_{i}" for i in range(g.width))]
+        return {"dtype": "float32", "shape": [len(names)], "names": names}
+
+    features = {"observation.state": vector(robot.state), "action": vector(robot.action)}
+    for camera in robot.cameras:
+        shape, axes = [*camera.size or (), 3], ["height", "width", "channels"]
+        features[f"observation.images.{camera.name}"] = {"dtype": "image", "shape": shape, "names": axes}
+    for name in ("timestamp", *COUNTERS):
+        features[name] = {"dtype": "int64" if name in COUNTERS else "float32", "shape": [1], "names": None}
+    return {
+        "codebase_version": "v3.0",
+        "robot_type": robot.name,
+        "fps": robot.fps,
+        "total_episodes": episodes,
+        "total_frames": frames,
+        "total_tasks": tasks,
+        "chunks_size": FILES_PER_CHUNK,
+        "data_files_size_in_mb": FILE_MEGABYTES,
+        "splits": {"train": f"0:{episodes}"},
+        "data_path": DATA_PATH,
+        "video_path": None,
+        "features": features,
+    }
+
+
+def _slices(groups: tuple[Group, ...]) -> dict[str, Any]:
+    ends = np.cumsum([group.width for group in groups]).tolist()
+    return {
+        g.name: {"start": end - g.width, "end": end, "absolute": not (isinstance(g, ActionGroup) and g.delta)}
+        for g, end in zip(groups, ends, strict=True)
+    }
+
+
+def _statistics(table: pa.Table) -> dict[str, Any]:
+    content = {}
+    for name in table.column_names:
+        x = table[name].combine_chunks().flatten().to_numpy().reshape(len(table), -1).astype(float)
+        found = {"min": x.min(0), "max": x.max(0), "mean": x.mean(0), "std": x.std(0), "count": np.array([len(x)])}
+        found |= {f"q{percent:02}": np.percentile(x, percent, axis=0) for percent in (1, 10, 50, 90, 99)}
+        content[name] = {key: value.tolist() for key, value in found.items()}
+    return content

@@ -1,0 +1,155 @@
+"""From an instruction and a window of frames to cognition tokens.
+
+The sequence is: text, each frame's images, closing text, cognition tokens. Attention is causal, so it can be run in
+pieces as they arrive: `read` the text, `advance` by past frames, then `perceive` the rest. Training and a
+whole-window call skip `advance`.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from deft.models.rldx.config import RLDXConfig
+from deft.models.rldx.motion import Motion
+from deft.models.rldx.plan import FramePlan, plan_frames
+from deft.nn.decoder import Cache, Decoder
+from deft.nn.layers import causal_bias
+from deft.nn.tower import Tower
+
+PADDING = -1
+
+
+class Prompt(NamedTuple):
+    """Token ids before and after the images, each [B, T], with `PADDING` on the left."""
+
+    head: Tensor
+    tail: Tensor
+
+
+class Context(NamedTuple):
+    """What is known of a window before its newest frame."""
+
+    prompt: Prompt
+    caches: list[Cache]
+    """Of the text, in every layer; and of the frames so far, in the layers before the compression."""
+    pooled: Tensor  # float32 [B, 1, D]: the sum of those frames' tokens where they reach the compression
+    begun: list[Tensor]
+    """With motion, frames get only part of the way through the tower until their neighbours are known."""
+
+
+class Backbone(nn.Module):
+    def __init__(self, config: RLDXConfig) -> None:
+        super().__init__()
+        self.config, width = config, config.decoder.width
+        self.tower, self.decoder = Tower(config.tower, width), Decoder(config.decoder)
+        self.motion = Motion(config.motion, config.tower.width) if config.motion else None
+        self.words = nn.Parameter(torch.randn(config.prompt.vocabulary, width))
+        self.cognition = nn.Parameter(torch.randn(config.cognition_tokens, width))
+        self.split = config.motion.after_block + 1 if config.motion else 0
+        self.early = min(config.compress_layer, config.decoder.depth)
+
+    def read(self, prompt: Prompt) -> Context:
+        x, length, caches = self._embed(prompt.head), prompt.head.shape[1], []
+        rope = self.config.decoder.rope(torch.arange(-length, 0, device=x.device)[None, :, None])
+        bias = causal_bias(prompt.head != PADDING, length, x.dtype)
+        for layer in self.decoder.layers:
+            x, cache = layer(x, rope, bias)
+            caches.append(cache)
+        return Context(prompt, caches, torch.zeros_like(x[:, :1], dtype=torch.float32), [])
+
+    def advance(self, context: Context, images: Sequence[Tensor]) -> Context:
+        """Take in past frames: uint8 [B, F, h, w, 3] for each camera."""
+        plan = self._plan(images)
+        begun = self._begin(context, images, plan)
+        if self.motion:
+            return context._replace(begun=begun)
+        x, taps, rope = self._frame_tokens(context, begun, plan)
+        x, caches = self._run_early(context, x, taps, rope, None)
+        pooled = context.pooled + x.sum(1, keepdim=True, dtype=torch.float32)
+        return context._replace(caches=caches + context.caches[self.early :], pooled=pooled)
+
+    def perceive(self, context: Context, images: Sequence[Tensor]) -> Tensor:  # -> [B, cognition tokens, D]
+        """Take in the frames that `context` lacks, the newest among them."""
+        keep, (head, tail) = self.config.cognition_tokens, context.prompt
+        plan = self._plan(images) if images else None
+        x = torch.cat([self._embed(tail), self.cognition.expand(len(tail), -1, -1)], 1)
+        valid = F.pad(tail != PADDING, (0, keep), value=True)
+        rope = self.config.decoder.rope((valid.cumsum(1) + (plan.end if plan else 0) - 1)[..., None])
+        taps: list[Tensor] = []
+        if plan:
+            frames, taps, frame_rope = self._frame_tokens(context, self._begin(context, images, plan), plan)
+            x, rope = torch.cat([frames, x], 1), torch.cat([frame_rope.expand(len(x), -1, -1), rope], 1)
+        if self.early == len(self.decoder.layers):
+            return self.decoder.norm(self._run_early(context, x, taps, rope, valid, keep)[0])
+        x, _ = self._run_early(context, x, taps, rope, valid)
+        if plan and self.config.frames > 1:
+            x, rope = self._compress(context, x, rope, plan, x.shape[1] - valid.shape[1] - len(plan.layout))
+        bias = _bias(head, x.shape[1], valid, x)
+        return self.decoder(x, rope, bias, keep, context.caches, start=self.early)
+
+    def _plan(self, images: Sequence[Tensor]) -> FramePlan:
+        patch = self.config.tower.patch
+        grids = tuple((image.shape[2] // patch, image.shape[3] // patch) for image in images)
+        return plan_frames(self.config, grids, self.words.device)
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids.clamp(min=0), self.words)
+
+    def _begin(self, context: Context, images: Sequence[Tensor], plan: FramePlan) -> list[Tensor]:
+        begun = self.tower.begin(images, plan.tower, self.split)
+        return [torch.cat(pair, 1) for pair in zip(context.begun, begun, strict=True)] if context.begun else begun
+
+    def _frame_tokens(
+        self, context: Context, begun: list[Tensor], plan: FramePlan
+    ) -> tuple[Tensor, list[Tensor], Tensor]:
+        """The decoder's input for these frames, [B, T, D]; what each early layer adds to it; and its rotation."""
+        if self.motion:
+            begun = [self.motion(begun[0], plan.tower.grids), *begun[1:]]
+        tokens, *taps = self.tower.finish(begun, plan.tower, self.split)
+        markers = torch.stack([self.words[i] for i in self.config.prompt.image_markers])
+        x = torch.cat([markers.expand(*tokens.shape[:2], -1, -1), tokens], 2)
+        x, *taps = (
+            rows.index_select(2, plan.layout).flatten(1, 2) for rows in (x, *(F.pad(tap, (0, 0, 2, 0)) for tap in taps))
+        )
+        seen = _frame_tokens_seen(context)
+        return x, taps, plan.rope[:, seen : seen + x.shape[1]]
+
+    def _run_early(
+        self,
+        context: Context,
+        x: Tensor,
+        taps: list[Tensor],
+        rope: Tensor,
+        tail_valid: Tensor | None,
+        keep: int | None = None,
+    ) -> tuple[Tensor, list[Cache]]:
+        bias, caches = _bias(context.prompt.head, _frame_tokens_seen(context) + x.shape[1], tail_valid, x), []
+        for i in range(self.early):
+            last_rows = keep if i == self.early - 1 else None
+            x, cache = self.decoder.layers[i](x, rope, bias, context.caches[i], last_rows)
+            caches.append(cache)
+            if i < len(taps) and not last_rows:
+                x[:, : taps[i].shape[1]] += taps[i]
+        return x, caches
+
+    def _compress(self, context: Context, x: Tensor, rope: Tensor, plan: FramePlan, past: int) -> tuple[Tensor, Tensor]:
+        """Replace all past frames, of which `x` starts with `past` tokens, by their mean, at the first one's place."""
+        total = context.pooled + x[:, :past].sum(1, keepdim=True, dtype=torch.float32)
+        mean = total / (len(plan.layout) * (self.config.frames - 1))
+        first = plan.rope[:, :1].expand(len(x), -1, -1)
+        return torch.cat([mean.type_as(x), x[:, past:]], 1), torch.cat([first, rope[:, past:]], 1)
+
+
+def _frame_tokens_seen(context: Context) -> int:
+    return context.caches[0][0].shape[1] - context.prompt.head.shape[1]
+
+
+def _bias(head: Tensor, following: int, tail_valid: Tensor | None, x: Tensor) -> Tensor:
+    """The causal mask for `x`, which ends the `following` tokens after the text. Only text has padding."""
+    valid = F.pad(head != PADDING, (0, following), value=True)
+    if tail_valid is not None:
+        valid[:, -tail_valid.shape[1] :] = tail_valid
+    return causal_bias(valid, x.shape[1], x.dtype)

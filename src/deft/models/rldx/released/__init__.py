@@ -1,0 +1,1 @@
+"""RLWRLD's checkpoint layout. Its file, key and tensor names appear nowhere else."""

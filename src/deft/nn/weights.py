@@ -1,0 +1,70 @@
+"""Strict loading of safetensors files: every tensor is used or declared unused, and none is missing."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from deft.errors import require
+from deft.files import read_json, reading
+from deft.progress import progress
+
+
+class TensorFiles:
+    """The `model.safetensors` of a folder, or its shards. A tensor is read only when it is asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._files: dict[str, Any] = {}
+        index, shards = folder / "model.safetensors.index.json", ["model.safetensors"]
+        if index.exists():
+            with reading(index):
+                shards = sorted(set(read_json(index)["weight_map"].values()))
+        for shard in shards:
+            require(Path(shard).name == shard, f"{index} names {shard!r}, which is outside its folder.")
+            require((folder / shard).exists(), f"{folder / shard} is missing, so the checkpoint is incomplete.")
+            with reading(f"{folder / shard}, which is damaged or cut short", SafetensorError):
+                file = safe_open(folder / shard, "pt")
+            self._files |= dict.fromkeys(file.keys(), file)
+        self._unused = set(self._files)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, row: int | None = None) -> Tensor:
+        """A whole tensor, or one row of it."""
+        require(name in self, f"The checkpoint {self.folder} lacks the tensor {name}, which its config calls for.")
+        self._unused.discard(name)
+        return self._files[name].get_tensor(name) if row is None else self._files[name].get_slice(name)[row]
+
+    def require_all_used(self, but: str | None = None) -> None:
+        unused = sorted(name for name in self._unused if not (but and re.search(but, name)))
+        require(
+            not unused,
+            f"The checkpoint {self.folder} holds {len(unused)} tensors that its config has no place for, "
+            f"such as {', '.join(unused[:2])}.",
+        )
+
+
+def fill(
+    network: nn.Module, read: Callable[[str], Tensor], source: object, device: torch.device, dtype: torch.dtype
+) -> None:
+    """Give a network built on the meta device each of its tensors from `read(name)`."""
+    tensors, done = network.state_dict(), 0
+    with progress("Loading weights", sum(tensor.numel() for tensor in tensors.values())) as report:
+        for name, blank in tensors.items():
+            with reading(f"the weights for {name} in {source}", RuntimeError, SafetensorError):
+                tensor = read(name)
+            require(
+                tensor.shape == blank.shape,
+                f"{source} does not match its config: {name} is {list(tensor.shape)}, expected {list(blank.shape)}.",
+            )
+            # A copy, so that the policy does not depend on a file that may later be replaced.
+            kind = dtype if blank.is_floating_point() else blank.dtype
+            tensors[name] = tensor.to(device, kind, copy=True, memory_format=torch.contiguous_format)
+            report(done := done + tensor.numel())
+    network.load_state_dict(tensors, assign=True)

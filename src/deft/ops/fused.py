@@ -1,0 +1,81 @@
+"""The definitions. Where gradients are off and Triton is present, `kernels.py` runs in their place."""
+
+import functools
+import importlib.util
+import os
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+class Projection(NamedTuple):
+    """One stream's packed queries, keys and values, with the weights of its per-head RMS norms, if it has them."""
+
+    qkv: Tensor  # [B, T, (heads + 2 * kv_heads) * d]
+    q_weight: Tensor | None = None  # [d]
+    k_weight: Tensor | None = None  # [d]
+
+
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:
+    """Layer norm if `center`, else RMS norm."""
+    if kernels := _kernels_for(x):
+        return kernels.add_norm(x, None, weight, bias, eps, center)[1]
+    if center:
+        return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    return F.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def add_norm(
+    x: Tensor, update: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool
+) -> tuple[Tensor, Tensor]:
+    """The residual stream after `update`, and its norm."""
+    if kernels := _kernels_for(x):
+        return kernels.add_norm(x, update, weight, bias, eps, center)
+    x = x + update
+    return x, norm(x, weight, bias, eps, center)
+
+
+def glu(x: Tensor) -> Tensor:  # [..., 2 * D] -> [..., D]
+    if kernels := _kernels_for(x):
+        return kernels.glu(x)
+    gate, value = x.chunk(2, -1)
+    return F.silu(gate) * value
+
+
+def prepare_heads(
+    streams: Sequence[Projection], rope: Tensor, heads: int, kv_heads: int, eps: float = 1e-6
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split into heads, norm, join the streams in order and rotate. Returns q, k and v, each [B, T, heads, d].
+
+    `rope` is complex, [B or 1, T, d / 2], and turns adjacent channels. Weights made for another pairing are
+    reordered when they are loaded.
+    """
+    if kernels := _kernels_for(streams[0].qkv):
+        return kernels.prepare_heads(streams, rope, heads, kv_heads, eps)
+    parts = []
+    for qkv, q_weight, k_weight in streams:
+        q, k, v = qkv.unflatten(-1, (heads + 2 * kv_heads, -1)).split([heads, kv_heads, kv_heads], 2)
+        if q_weight is not None:
+            q, k = norm(q, q_weight, None, eps, False), norm(k, k_weight, None, eps, False)
+        parts.append((q, k, v))
+    q, k, v = parts[0] if len(parts) == 1 else (torch.cat(part, 1) for part in zip(*parts, strict=True))
+    return _rotate(q, rope).type_as(v), _rotate(k, rope).type_as(v), v
+
+
+def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * rope[:, :, None]).flatten(-2)
+
+
+def _kernels_for(x: Tensor) -> ModuleType | None:
+    return None if torch.is_grad_enabled() else _kernels_on(x.device.type)
+
+
+@functools.cache
+def _kernels_on(device: str) -> ModuleType | None:
+    wanted = device == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+    return importlib.import_module("deft.ops.kernels") if wanted and importlib.util.find_spec("triton") else None

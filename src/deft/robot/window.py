@@ -1,0 +1,40 @@
+"""Which moments a policy looks at and predicts. Training and control both read this."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Window:
+    """Offsets are control steps from now, oldest first. Before an episode's start, its first step stands in."""
+
+    horizon: int
+    """Actions in a chunk."""
+    frames: tuple[int, ...] = (0,)
+    memory: tuple[int, ...] = (0,)
+    """Where each remembered set of frames ends. The last is the present one."""
+    physics: tuple[int, ...] = ()
+    physics_future: tuple[int, ...] = ()
+
+    @property
+    def reach(self) -> int:
+        """The most steps that the policy looks back."""
+        return -min(self.frames[0] + self.memory[0], *self.physics, 0)
+
+
+@dataclass(frozen=True)
+class Samples:
+    """B moments of a recording, each seen through a `Window`, in the robot's own units."""
+
+    images: dict[str, np.ndarray]  # uint8 [B, K, F, h, w, 3]; K counts `Window.memory`
+    instructions: list[str]  # B * K of them
+    state: dict[str, np.ndarray]  # [B, d]
+    action: dict[str, np.ndarray]  # [B, H, d]
+    action_valid: np.ndarray  # bool [B, H]: false past the episode's end
+    physics: dict[str, np.ndarray]  # [B, L + future, d]
+    future_valid: np.ndarray  # bool [B, future]
+
+
+def spaced(count: int, stride: int) -> tuple[int, ...]:
+    return tuple(range(-(count - 1) * stride, 1, stride))

@@ -1,0 +1,84 @@
+"""A policy's answer, and how it carries into the next one."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from deft.errors import require
+from deft.models.rldx.model import Model, pad_to
+from deft.nn.flow import Leftover, guidance_weights
+from deft.robot.scaling import Signals
+
+RTC_KINDS = ("guided", "trained")
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk(Mapping[str, np.ndarray]):
+    """Maps each action group to float32 [H, d], in the robot's units. Row 0 is for the step that was observed."""
+
+    actions: dict[str, np.ndarray]
+    physics: dict[str, np.ndarray]
+    """The force and touch that the policy expects after each action, if it predicts them."""
+    scaled: dict[str, np.ndarray]
+    """The network's own output, unclipped and padded, with the keys and shapes of `noise`."""
+
+    def __getitem__(self, group: str) -> np.ndarray:
+        return self.actions[group]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.actions)
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    def __repr__(self) -> str:
+        return f"Chunk({ {name: list(rows.shape) for name, rows in self.actions.items()} })"
+
+
+def decode(model: Model, scaled: dict[str, np.ndarray], state: Signals, has_physics: bool) -> Chunk:
+    require(
+        all(np.isfinite(x).all() for x in scaled.values()),
+        "The network gave NaN or infinity, so there is no action. Its weights are damaged, or an input is absurd.",
+    )
+    actions = model.scaling.decode_action(scaled["action"][: model.config.window.horizon], state)
+    physics = model.scaling.decode_physics(scaled["physics"]) if has_physics and "physics" in scaled else {}
+    return Chunk(actions, physics, scaled)
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """Real-Time Chunking: the next chunk is made to continue the actions that run while it is being worked out."""
+
+    model: Model
+    kind: str
+    reanchor: bool
+
+    def leftover(self, last: Chunk | None, state: Signals, delay: int, executed: int) -> Leftover:
+        config = self.model.config
+        shape, horizon, longest = config.noise_shapes["action"], config.window.horizon, config.flow.trained_delay
+        require(
+            self.kind == "guided" or delay <= longest,
+            f'The policy was trained for delays up to {longest}, not {delay}. Use session(rtc="guided").',
+        )
+        actions, frozen, weights = np.zeros(shape, np.float32), np.zeros(shape[0], bool), np.zeros(shape[0], np.float32)
+        left = horizon - executed
+        if delay and last and left > 0:
+            actions[:left] = self._remaining(last, state, executed)[:left]
+            if self.kind == "trained":
+                frozen[: min(delay, left)] = True
+            weights[:] = guidance_weights(shape[0], min(delay, left), left)
+        pulled = torch.from_numpy(weights)[None] if delay and self.kind == "guided" else None
+        return Leftover(torch.from_numpy(actions)[None], torch.from_numpy(frozen)[None], pulled)
+
+    def _remaining(self, last: Chunk, state: Signals, executed: int) -> np.ndarray:  # -> [H, A]
+        """Offsets in the last chunk were from the state back then. Taken as they are, the arm would jump."""
+        scaled = np.roll(last.scaled["action"], -executed, 0)
+        groups = self.model.robot.action
+        if not self.reanchor or not any(group.relative_to for group in groups):
+            return scaled
+        targets = {name: np.roll(rows, -executed, 0) for name, rows in last.items()}
+        again = self.model.scaling.encode_action(targets, state, clip=False)
+        is_relative = np.repeat([bool(group.relative_to) for group in groups], [group.width for group in groups])
+        return np.where(pad_to(is_relative, scaled.shape[1]).numpy(), pad_to(again, *scaled.shape).numpy(), scaled)

@@ -1,0 +1,98 @@
+"""Checking what a robot sends. Arrays are copied, since drivers reuse their buffers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from deft.errors import DeftError, require, require_choice, require_names
+from deft.robot.images import ImageRule
+from deft.robot.robot import Camera, Group, Robot, widths
+from deft.robot.window import Window
+
+Observation = Mapping[str, Any]
+KEYS = ("images", "state", "physics", "instruction")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A checked observation. Images and physics have a first axis of time: the present alone, or a whole window."""
+
+    images: dict[str, np.ndarray]  # uint8 [1 or F, h, w, 3]
+    physics: dict[str, np.ndarray]  # [1 or L, d]
+    state: dict[str, np.ndarray]  # [d]
+    instruction: str | None
+
+
+def check(observation: Observation, robot: Robot, window: Window, rule: ImageRule, to_act: bool) -> Reading:
+    """To act takes a state and an instruction; to observe does not."""
+    require(isinstance(observation, Mapping), f"An observation is a mapping with the keys {', '.join(KEYS)}.")
+    for key in observation:
+        require_choice("key in the observation:", key, KEYS)
+    instruction = observation.get("instruction")
+    if to_act or instruction is not None:
+        require(
+            isinstance(instruction, str), f"The observation's instruction should be a string, got {instruction!r:.60}."
+        )
+
+    given = _section(observation, "images", "cameras", robot.camera_names)
+    images = {camera.name: _pictures(given[camera.name], camera, len(window.frames), rule) for camera in robot.cameras}
+    state, physics = {}, {}
+    if to_act:
+        given = _section(observation, "state", "state groups", list(widths(robot.state)))
+        state = {group.name: _signal(given[group.name], "state", group, 1)[0] for group in robot.state}
+    if robot.physics and observation.get("physics") not in (None, {}):
+        given = _section(observation, "physics", "physics groups", list(widths(robot.physics)))
+        physics = {g.name: _signal(given[g.name], "physics", g, len(window.physics)) for g in robot.physics}
+    for kind, arrays in (("cameras", images), ("physics groups", physics)):
+        require(len(set(map(len, arrays.values()))) < 2, f"Give a window for all {kind}, or for none.")
+    return Reading(images, physics, state, instruction)
+
+
+def numbers(value: object, name: str) -> np.ndarray:
+    """A finite float32 copy."""
+    array = _array(value, name)
+    require(array.dtype.kind in "fiub", f"{name} should hold real numbers, got {array.dtype}.")
+    with np.errstate(over="ignore"):
+        array = array.astype(np.float32)
+    require(np.isfinite(array).all(), f"{name} holds NaN or infinity.")
+    return array
+
+
+def _array(value: object, name: str) -> np.ndarray:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise DeftError(f"{name} is not an array: {error}") from error
+
+
+def _section(observation: Observation, key: str, kind: str, names: list[str]) -> Mapping[str, Any]:
+    given = observation.get(key, {})
+    require(isinstance(given, Mapping), f"The observation's {key} should be a mapping with the keys {names}.")
+    require_names(kind, given, names)
+    return given
+
+
+def _signal(value: object, kind: str, group: Group, length: int) -> np.ndarray:  # -> [1 or length, d]
+    name = f"The {kind} {group.name!r}"
+    array = numbers(value, name)
+    allowed = f"[{group.width}]" + (f" or [{length}, {group.width}]" if length > 1 else "")
+    is_right = np.atleast_1d(array).shape in ((group.width,), (length, group.width))
+    require(is_right, f"{name} has shape {list(array.shape)}, expected {allowed}.")
+    return np.atleast_2d(array)
+
+
+def _pictures(value: object, camera: Camera, frames: int, rule: ImageRule) -> np.ndarray:  # -> [1 or F, h, w, 3]
+    name = f"Camera {camera.name!r}"
+    array = _array(value, name)
+    require(array.dtype == np.uint8, f"{name} gave {array.dtype}, expected uint8 RGB from 0 to 255.")
+    allowed = "[h, w, 3]" + (f" or [{frames}, h, w, 3]" if frames > 1 else "")
+    is_right = array.ndim >= 3 and array.shape[-1] == 3 and array.shape[:-3] in ((), (frames,))
+    require(is_right, f"{name} gave shape {list(array.shape)}, expected {allowed}.")
+    height, width = array.shape[-3:-1]
+    size = rule.size(height, width)
+    if camera.size and size != rule.size(*camera.size):
+        trained = "x".join(map(str, camera.size))
+        raise DeftError(f"{name} gave a {height}x{width} picture, and the policy was trained on {trained}.")
+    return array.reshape(-1, height, width, 3).copy()
