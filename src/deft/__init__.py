@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from deft.demo import run_demo
     from deft.errors import DeftError
     from deft.evaluate.bench import bench
+    from deft.evaluate.precision import fp8_drift
     from deft.evaluate.recorded import evaluate_data
     from deft.evaluate.rollouts import evaluate_task
     from deft.robot.robot import Robot
@@ -28,6 +29,7 @@ __all__ = [
     "collect",
     "evaluate_data",
     "evaluate_task",
+    "fp8_drift",
     "load",
     "open_dataset",
     "run_demo",
@@ -40,6 +42,7 @@ _HOMES = {
     "demo": ("run_demo",),
     "errors": ("DeftError",),
     "evaluate.bench": ("bench",),
+    "evaluate.precision": ("fp8_drift",),
     "evaluate.recorded": ("evaluate_data",),
     "evaluate.rollouts": ("evaluate_task",),
     "robot.robot": ("Robot",),

@@ -17,6 +17,7 @@ T = TypeVar("T")
 @contextmanager
 def reading(path: object, *errors: type[Exception]) -> Iterator[None]:
     """Blame `path` for whatever goes wrong while its content is read and taken apart."""
+    errors += (OSError, ValueError, TypeError, AttributeError, IndexError, RecursionError)
     try:
         yield
     except DeftError:
@@ -25,7 +26,7 @@ def reading(path: object, *errors: type[Exception]) -> Iterator[None]:
         raise DeftError(f"{error.filename or path} is missing.") from error
     except KeyError as error:
         raise DeftError(f"{path} has no entry {error}.") from error
-    except (OSError, ValueError, TypeError, AttributeError, IndexError, RecursionError, *errors) as error:
+    except errors as error:
         raise DeftError(f"Cannot read {path}: {error}") from error
 
 
@@ -75,7 +76,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def locate(source: str | Path, repo_type: str, patterns: Sequence[str] | None = None) -> Path:
+def locate(source: str | Path, repo_type: str, patterns: Sequence[str] = ()) -> Path:
     """A local folder as it is, or the files of a Hub repository `owner/name[@revision]` that match `patterns`."""
     path = Path(source).expanduser()
     if path.is_dir():
@@ -91,7 +92,7 @@ def locate(source: str | Path, repo_type: str, patterns: Sequence[str] | None = 
     try:
         return Path(
             snapshot_download(
-                repository, repo_type=repo_type, revision=revision or None, allow_patterns=patterns and list(patterns)
+                repository, repo_type=repo_type, revision=revision or None, allow_patterns=list(patterns) or None
             )
         )
     except (OSError, ValueError) as error:

@@ -78,7 +78,7 @@ class LeRobotFiles:
                     numbers = np.flatnonzero(columns["episode_index"][:, 0] == index)
                 require(
                     len(numbers) == entry["length"] > 0,
-                    f"{file} holds {len(numbers)} rows of episode {index}, and the episode list says {entry['length']}.",
+                    f"{file} holds {len(numbers)} rows of episode {index}, but the list says {entry['length']}.",
                 )
                 own = {key: values[numbers] for key, values in columns.items()}
                 episodes.append(Rows(index, file, numbers, own, self._clips(entry)))

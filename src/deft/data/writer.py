@@ -87,11 +87,16 @@ def _table(robot: Robot, recording: Recording, episode: int, first: int, task: i
         joined = np.concatenate([signals[group.name] for group in groups], 1, dtype=np.float32)
         return pa.FixedSizeListArray.from_arrays(joined.ravel(), joined.shape[1])
 
-    columns = {"observation.state": vectors(robot.state, recording.state), "action": vectors(robot.action, recording.action)}
+    columns = {
+        "observation.state": vectors(robot.state, recording.state),
+        "action": vectors(robot.action, recording.action),
+    }
     steps = np.arange(len(columns["action"]))
     for name in robot.camera_names:
         encoded = [{"bytes": cv2.imencode(".png", image[..., ::-1])[1].tobytes()} for image in recording.images[name]]
-        columns[f"observation.images.{name}"] = pa.array(encoded, pa.struct({"bytes": pa.binary(), "path": pa.string()}))
+        columns[f"observation.images.{name}"] = pa.array(
+            encoded, pa.struct({"bytes": pa.binary(), "path": pa.string()})
+        )
     counters = steps, np.full_like(steps, episode), first + steps, np.full_like(steps, task)
     columns["timestamp"] = (steps / (robot.fps or 1)).astype(np.float32)
     return pa.table(columns | dict(zip(COUNTERS, counters, strict=True)))
@@ -104,7 +109,7 @@ def _info(robot: Robot, episodes: int, frames: int, tasks: int) -> dict[str, Any
 
     features = {"observation.state": vector(robot.state), "action": vector(robot.action)}
     for camera in robot.cameras:
-        shape, axes = [*camera.size or (), 3], ["height", "width", "channels"]
+        shape, axes = [*(camera.size or ()), 3], ["height", "width", "channels"]
         features[f"observation.images.{camera.name}"] = {"dtype": "image", "shape": shape, "names": axes}
     for name in ("timestamp", *COUNTERS):
         features[name] = {"dtype": "int64" if name in COUNTERS else "float32", "shape": [1], "names": None}

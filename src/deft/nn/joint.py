@@ -1,6 +1,7 @@
 """Attention over several streams of tokens, each with weights and a width of its own."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -58,11 +59,12 @@ class JointBlock(nn.Module):
 
     def forward(self, xs: Sequence[Tensor], rope: Tensor, bias: Tensor | None, keep: int | None = None) -> list[Tensor]:
         """Each of `xs` is [B, T, D]. With `keep`, only that many last rows of each are worked out."""
-        opened = [stream.open(x) for stream, x in zip(self.streams, xs, strict=True)]
-        projections = [Projection(parts[0], s.q_norm, s.k_norm) for s, parts in zip(self.streams, opened, strict=True)]
+        streams = cast(Sequence[SerialStream | ParallelStream], self.streams)
+        opened = [stream.open(x) for stream, x in zip(streams, xs, strict=True)]
+        projections = [Projection(parts[0], s.q_norm, s.k_norm) for s, parts in zip(streams, opened, strict=True)]
         q, k, v = prepare_heads(projections, rope, self.heads, self.heads)
         attended = attend(q, k, v, bias).split([x.shape[1] for x in xs], 1)
         return [
             stream.close(*(rows[:, -keep:] if keep else rows for rows in (x, own, *parts[1:])))
-            for stream, x, own, parts in zip(self.streams, xs, attended, opened, strict=True)
+            for stream, x, own, parts in zip(streams, xs, attended, opened, strict=True)
         ]

@@ -1,23 +1,42 @@
-"""Changes to a loaded network that keep its function and make it quicker. It can no longer be saved or trained."""
+"""Changes that make a loaded network quicker. Afterwards it can be neither saved nor trained."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deft.nn.joint import ParallelStream
+from deft.nn.decoder import DecoderLayer
+from deft.nn.joint import ParallelStream, Stream
 from deft.nn.layers import GatedMLP
+from deft.nn.linear import compact
+from deft.nn.tower import Merger, TowerBlock
 
+BLOCKS = TowerBlock, Merger, DecoderLayer, Stream
 ALIGNMENT = 64  # matrix kernels slow down severalfold on widths that are not multiples of 8, and like this best
 
 
 @torch.no_grad()
-def streamline(network: nn.Module) -> None:
-    for module in list(network.modules()):
-        if isinstance(module, GatedMLP):
-            _pad(module)
-        elif isinstance(module, ParallelStream):
-            _fold(module)
+def streamline(network: nn.Module, device: torch.device, fp8: bool) -> None:
+    """Pad, fold and compact. Blocks move to `device` one by one, so it never holds more than the result and a block.
+
+    With `fp8`, only blocks are rounded. The layers that meet pixels, states and actions hold few weights.
+    """
+    for block in [module for module in network.modules() if isinstance(module, BLOCKS)]:
+        block.to(device)
+        if isinstance(block, ParallelStream):
+            _fold(block)
+        elif isinstance(block.mlp, GatedMLP):
+            _pad(block.mlp)
+        _compact(block, fp8)
+    _compact(network.to(device), fp8=False)
     network.requires_grad_(False).eval()
+
+
+def _compact(module: nn.Module, fp8: bool) -> None:
+    for name, child in module.named_children():
+        if isinstance(child, nn.Linear):
+            setattr(module, name, compact(child, fp8))
+        else:
+            _compact(child, fp8)
 
 
 def _pad(mlp: GatedMLP) -> None:

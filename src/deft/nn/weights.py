@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
@@ -50,10 +51,22 @@ class TensorFiles:
         )
 
 
+def require_room(network: nn.Module, device: torch.device, bytes_each: int) -> None:
+    """Refuse at once a network that would otherwise be killed for lack of memory, minutes later and without a word."""
+    needed = bytes_each * sum(parameter.numel() for parameter in network.parameters())
+    room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
+    require(
+        needed < 0.9 * room,
+        f"The model needs {needed / 1e9:.0f} GB on {device}, which has {room / 1e9:.0f} GB."
+        + " In bfloat16 it needs half." * (bytes_each == 4),
+    )
+
+
 def fill(
     network: nn.Module, read: Callable[[str], Tensor], source: object, device: torch.device, dtype: torch.dtype
 ) -> None:
     """Give a network built on the meta device each of its tensors from `read(name)`."""
+    require_room(network, device, dtype.itemsize)
     tensors, done = network.state_dict(), 0
     with progress("Loading weights", sum(tensor.numel() for tensor in tensors.values())) as report:
         for name, blank in tensors.items():

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+FP8_MAX = 448.0
+
 
 class Projection(NamedTuple):
     """One stream's packed queries, keys and values, with the weights of its per-head RMS norms, if it has them."""
@@ -64,6 +66,14 @@ def prepare_heads(
         parts.append((q, k, v))
     q, k, v = parts[0] if len(parts) == 1 else (torch.cat(part, 1) for part in zip(*parts, strict=True))
     return _rotate(q, rope).type_as(v), _rotate(k, rope).type_as(v), v
+
+
+def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:  # [N, D] -> e4m3 [N, D], float32 [N, 1]
+    """Each row scaled to fill the format's range, and the scales that undo it."""
+    if kernels := _kernels_for(x):
+        return kernels.to_fp8(x)
+    scales = x.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
+    return (x / scales).to(torch.float8_e4m3fn), scales
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 
 from deft.errors import DeftError, require, require_choice
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "fp8": torch.bfloat16}  # of all but the rounded layers
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -27,7 +27,13 @@ def choose_dtype(name: str | None, device: torch.device) -> str:
     """By default bfloat16 on a GPU that computes in it, and float32 elsewhere."""
     name = name or ("bfloat16" if has_bfloat16(device) else "float32")
     require_choice("dtype", name, DTYPES)
+    require(name != "fp8" or device.type in ("cuda", "cpu"), f"There is no fp8 on {device}.")
     return name
+
+
+def staging_device(device: torch.device, dtype: str) -> torch.device:
+    """Where weights are first read to. Whoever asks for fp8 may not have room on the GPU for twice its size."""
+    return torch.device("cpu") if dtype == "fp8" else device
 
 
 def has_bfloat16(device: torch.device) -> bool:

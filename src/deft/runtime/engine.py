@@ -1,6 +1,7 @@
 """Runs a network's stages for many sessions: one at a time, batched where they can be, and as graphs on a GPU."""
 
 import functools
+import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
@@ -33,19 +34,18 @@ class Engine:
         self.model, network = model, model.network
         self.records_graphs = device.type == "cuda"
         self.background = ThreadPoolExecutor(1, "deft-lookahead")
-        self._lock = threading.Lock()
         self._rehearsed: set[Hashable] = set()
         # Instructions within one bucket share a graph and a batch. Padding before the images is nearly free.
-        self._bucket = 128 if self.records_graphs and not model.config.prompt.image_first else 32
-        pool = torch.cuda.graph_pool_handle() if self.records_graphs else None
+        bucket = 128 if self.records_graphs and not model.config.prompt.image_first else 32
+        lock, pool = threading.Lock(), torch.cuda.graph_pool_handle() if self.records_graphs else None
 
         def stage(function: Callable[..., T]) -> Callable[..., T]:
-            return functools.partial(self._run, Replayed(function, device, pool))
+            return functools.partial(_run, lock, Replayed(function, device, pool))
 
-        self._read, self._act = stage(network.backbone.read), stage(network)
+        read, self._act = stage(network.backbone.read), stage(network)
         self.advance = stage(network.backbone.advance)
         self.entry = stage(lambda context, images: network.entry(network.backbone.perceive(context, images)))
-        self.read = functools.lru_cache(KEPT_INSTRUCTIONS)(self._read_instruction)
+        self.read = functools.lru_cache(KEPT_INSTRUCTIONS)(lambda text: read(model.prompt([text], bucket)))
 
     def act(self, jobs: Sequence[Job]) -> list[Answer]:
         """Flows come back on the host."""
@@ -57,7 +57,7 @@ class Engine:
             flows, entries = self._act(*batch)
             flows = [flow.cpu() for flow in flows]
             for row, i in enumerate(members):
-                answers[i] = tree_map_only(Tensor, lambda x, row=row: x[row : row + 1], Answer(flows, entries))
+                answers[i] = tree_map_only(Tensor, operator.itemgetter(slice(row, row + 1)), Answer(flows, entries))
         return [answers[i] for i in range(len(jobs))]
 
     def rehearse(self, job: Job) -> None:
@@ -66,20 +66,22 @@ class Engine:
         if key in self._rehearsed or not job.images:
             return
         self._rehearsed.add(key)
-        context = job.context
         if self.model.config.memory:
-            self.entry(context, job.images)
+            self.entry(job.context, job.images)
+        self._act(*self.work_ahead(job))
+
+    def work_ahead(self, job: Job) -> Job:
+        """A whole window's job, with all but its newest frame done as a control loop would do them."""
+        context = job.context
         for frame in range(self.model.config.frames - 1):
             context = self.advance(context, [images[:, frame : frame + 1] for images in job.images])
-        self._act(context, [images[:, -1:] for images in job.images], job.query)
+        return Job(context, [images[:, -1:] for images in job.images], job.query)
 
-    def _read_instruction(self, instruction: str) -> Context:
-        return self._read(self.model.prompt([instruction], self._bucket))
 
-    def _run(self, function: Callable[..., T], *args: object) -> T:
-        # Not inference mode, even if the caller is in it: guided chunking takes gradients through these tensors.
-        with self._lock, torch.inference_mode(False), torch.no_grad():
-            return function(*args)
+def _run(lock: threading.Lock, function: Callable[..., T], *args: object) -> T:
+    # Not inference mode, even if the caller is in it: guided chunking takes gradients through these tensors.
+    with lock, torch.inference_mode(False), torch.no_grad():
+        return function(*args)
 
 
 def _join(*rows: Tensor | None) -> Tensor | None:

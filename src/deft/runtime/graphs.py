@@ -29,7 +29,7 @@ class Replayed(Generic[T]):
 
     def __call__(self, *args: object) -> T:
         if self._device.type != "cuda":
-            return self._function(*tree_map_only(Tensor, lambda x: x.to(self._device), args))
+            return self.eagerly(*args)
         with torch.cuda.device(self._device):
             key = signature(args)
             if key not in self._graphs:
@@ -39,6 +39,9 @@ class Replayed(Generic[T]):
                 buffer.copy_(tensor, non_blocking=True)
             graph.replay()
             return tree_map_only(Tensor, torch.clone, outputs)
+
+    def eagerly(self, *args: object) -> T:
+        return self._function(*tree_map_only(Tensor, lambda x: x.to(self._device), args))
 
     def _record(self, args: tuple[object, ...]) -> tuple[torch.cuda.CUDAGraph, list[Tensor], T]:
         buffers = tree_map_only(Tensor, lambda x: x.to(self._device, copy=True), args)

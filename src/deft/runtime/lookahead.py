@@ -9,7 +9,7 @@ from deft.runtime.history import Frame, stack_frames
 
 
 class Lookahead:
-    """Work on one expected window. It is used only if exactly that window is asked for, so it cannot change a result."""
+    """Work on one expected window. It is used only for exactly that window, so it cannot change a result."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine

@@ -13,7 +13,7 @@ from deft.robot.robot import Robot
 from deft.robot.window import Window
 from deft.runtime.checkpoint import find_checkpoint, read_checkpoint
 from deft.runtime.chunk import Chunk
-from deft.runtime.devices import DTYPES, choose_device, choose_dtype
+from deft.runtime.devices import DTYPES, choose_device, choose_dtype, staging_device
 from deft.runtime.engine import Engine
 from deft.runtime.observation import Observation
 from deft.runtime.session import Noise, Session
@@ -22,10 +22,10 @@ from deft.runtime.session import Noise, Session
 class Policy:
     """Never changes once made. All that belongs to an episode is in a `Session`."""
 
-    def __init__(self, model: Model, dtype: str = "float32") -> None:
+    def __init__(self, model: Model, device: torch.device, dtype: str) -> None:
         """Takes over `model`, and rearranges its weights for speed."""
-        streamline(model.network)
-        self.model, self.dtype, self.device = model, dtype, next(model.network.parameters()).device
+        streamline(model.network, device, fp8=dtype == "fp8")
+        self.model, self.dtype, self.device = model, dtype, device
         self._engine = Engine(model, self.device)
 
     def __repr__(self) -> str:
@@ -77,7 +77,7 @@ class Policy:
             for session, observation, step, delay, noise in zip(sessions, *columns, strict=True)
         ]
         answers = self._engine.act([request.job for request in requests])
-        return [session.conclude(*pair) for session, *pair in zip(sessions, requests, answers, strict=True)]
+        return list(map(Session.conclude, sessions, requests, answers))
 
 
 def load(
@@ -93,4 +93,5 @@ def load(
     """
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
-    return Policy(read_checkpoint(find_checkpoint(source), robot, device, DTYPES[dtype]), dtype)
+    model = read_checkpoint(find_checkpoint(source), robot, staging_device(device, dtype), DTYPES[dtype])
+    return Policy(model, device, dtype)

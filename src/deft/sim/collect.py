@@ -1,53 +1,76 @@
 """Demonstrations from the scripted experts."""
 
-import itertools
+import os
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from deft.data.writer import Recording, write_dataset
-from deft.errors import require, require_choice
+from deft.errors import DeftError, require, require_choice
 from deft.progress import progress
-from deft.sim.tasks import MAX_STEPS, TASKS, Simulator
+from deft.sim.tasks import TASKS, Simulator
 
 WOBBLE = 0.3
+PATIENCE = 100  # steps; an expert that needs more has fumbled
+ATTEMPTS = 20
+MAX_LANES = 4
 
 
 def collect(task: str | Sequence[str] | Mapping[str, int], out: str | Path, episodes: int = 50, seed: int = 0) -> Path:
     """Write `episodes` successful demonstrations of each task as a LeRobot dataset. A mapping gives each its count."""
     counts = task if isinstance(task, Mapping) else dict.fromkeys([task] if isinstance(task, str) else task, episodes)
+    require(seed >= 0, f"The seed must not be negative, got {seed}.")
     for name, count in counts.items():
         require_choice("task", name, TASKS)
         require(count > 0, f"Ask for at least one episode, not {count}.")
 
     def recordings() -> Iterator[Recording]:
-        done = itertools.count(1)
         with progress("Collecting demonstrations", sum(counts.values())) as report:
-            for name, count in counts.items():
-                with Simulator(name) as simulator:
-                    attempts = (_demonstrate(simulator, seed, episode) for episode in itertools.count())
-                    for recording in itertools.islice(filter(None, attempts), count):
-                        report(next(done))
-                        yield recording
+            found = (recording for name, count in counts.items() for recording in _demonstrations(name, count, seed))
+            for done, recording in enumerate(found, 1):
+                report(done)
+                yield recording
 
     write_dataset(Path(out), Simulator.robot, recordings())
     return Path(out)
 
 
-def _demonstrate(simulator: Simulator, seed: int, episode: int) -> Recording | None:
+def _demonstrations(task: str, count: int, seed: int) -> Iterator[Recording]:
+    """Rendering releases the interpreter, so threads suffice. A simulator must stay on the thread that made it."""
+    with ExitStack() as stack:
+        lanes = []
+        for _ in range(min(os.cpu_count() or 1, MAX_LANES, count)):
+            thread = stack.enter_context(ThreadPoolExecutor(1))
+            simulator = thread.submit(Simulator, task).result()
+            stack.callback(thread.submit, simulator.close)
+            lanes.append((thread, simulator))
+        pending: deque[Future[Recording]] = deque()
+        for episode in range(count):
+            thread, simulator = lanes[episode % len(lanes)]
+            pending.append(thread.submit(_demonstrate, simulator, seed, episode))
+            if len(pending) > 4 * len(lanes):
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def _demonstrate(simulator: Simulator, seed: int, episode: int) -> Recording:
     """The hand is pushed off course while the expert's own action is recorded, which teaches how to recover."""
-    simulator.reset("demonstration", seed, episode)
-    random, seen, actions = np.random.default_rng([seed, episode]), [], []
-    for step in range(MAX_STEPS // 3):
-        if step % 4 == 0:
-            push = random.normal(0, WOBBLE, 3)
-        seen.append(simulator.observe())
-        actions.append(action := simulator.expert_action())
-        if simulator.step(action | {"move": action["move"] + push}):
-            images, state = (_stack([observation[kind] for observation in seen]) for kind in ("images", "state"))
-            return Recording(simulator.task.instruction, images, state, _stack(actions))
-    return None
+    for attempt in range(episode * ATTEMPTS, (episode + 1) * ATTEMPTS):
+        simulator.reset("demonstration", seed, attempt)
+        seen, actions = [], []
+        for push in np.random.default_rng([seed, attempt]).normal(0, WOBBLE, (PATIENCE, 3)):
+            seen.append(simulator.observe())
+            actions.append(action := simulator.expert_action())
+            if simulator.step(action | {"move": action["move"] + push}):
+                images, state = (_stack([observation[kind] for observation in seen]) for kind in ("images", "state"))
+                return Recording(simulator.task.instruction, images, state, _stack(actions))
+    raise DeftError(
+        f"The expert failed {simulator.name} {ATTEMPTS} times in a row. Is Meta-World's version the locked one?"
+    )
 
 
 def _stack(steps: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:

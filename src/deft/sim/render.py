@@ -16,7 +16,7 @@ NO_OPENGL = """Rendering needs OpenGL, which could not start ({reason}). Install
   Debian, Ubuntu:  sudo apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri libgl1
   Fedora:          sudo dnf install mesa-libEGL mesa-dri-drivers mesa-libGL"""
 MAX_SIDE = 1024
-MESH_CELL = 0.008  # metres; about one pixel of a 64-pixel view of the table
+MESH_CELL = 0.016  # metres; under two pixels of a 64-pixel view of the arm
 
 
 @dataclass(frozen=True)

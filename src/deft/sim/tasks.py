@@ -2,6 +2,7 @@
 
 import warnings
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -17,7 +18,7 @@ MAX_STEPS = 500  # Meta-World's own limit
 IMAGE_SIZE = (64, 64)
 VIEWS: dict[str, str | FreeView] = {
     "wrist": "gripperPOV",
-    "scene": FreeView((0, 0.74, 0.13), distance=0.62, azimuth=200, elevation=-25),
+    "scene": FreeView((0, 0.8, 0.15), distance=0.55, azimuth=270, elevation=-20),
 }
 SAWYER = Robot(
     name="sawyer",
@@ -59,6 +60,7 @@ class Simulator:
 
         self.name, self.task = task, TASKS[task]
         self._expert = ENV_POLICY_MAP[f"{task}-v3"]()
+        warnings.filterwarnings("ignore", r"Constant\(s\) may be too high")  # the expert's, about clipping that we do
         self._env: Any = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
         env = self._env
         # Draw a new layout at each reset instead of one of 50 stored ones, and show the goal to the expert.
@@ -78,9 +80,9 @@ class Simulator:
         self._truth, _ = self._env.reset()
         import_mujoco().mj_forward(self._env.model, self._env.data)  # or the first picture shows the last layout
 
-    def observe(self) -> dict[str, Any]:
+    def observe(self, cameras: Iterable[str] = VIEWS) -> dict[str, Any]:
         return {
-            "images": {name: self._renderer.draw(view, *IMAGE_SIZE) for name, view in VIEWS.items()},
+            "images": {name: self._renderer.draw(VIEWS[name], *IMAGE_SIZE) for name in cameras},
             "state": {"hand": self._truth[:3].astype(np.float32), "gripper": self._truth[3:4].astype(np.float32)},
             "instruction": self.task.instruction,
         }
@@ -92,16 +94,18 @@ class Simulator:
 
     def expert_action(self) -> dict[str, np.ndarray]:
         """What Meta-World's script, which knows where everything is, would do now."""
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # about the clipping done here
-            action = self._expert.get_action(self._truth.copy()).clip(-1, 1)
+        action = self._expert.get_action(self._truth.copy()).clip(-1, 1)
         return {"move": action[:3], "grip": action[3:]}
 
     def picture(self) -> np.ndarray:
         """A larger view, for people."""
         return self._renderer.draw(FreeView((0, 0.7, 0.12), distance=0.95, azimuth=215, elevation=-25), 240, 320)
 
+    def close(self) -> None:
+        self._renderer.close()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._renderer.close()
+        self.close()

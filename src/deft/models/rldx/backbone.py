@@ -63,10 +63,9 @@ class Backbone(nn.Module):
     def advance(self, context: Context, images: Sequence[Tensor]) -> Context:
         """Take in past frames: uint8 [B, F, h, w, 3] for each camera."""
         plan = self._plan(images)
-        begun = self._begin(context, images, plan)
         if self.motion:
-            return context._replace(begun=begun)
-        x, taps, rope = self._frame_tokens(context, begun, plan)
+            return context._replace(begun=self._begin(context, images, plan))
+        x, taps, rope = self._frame_tokens(context, images, plan)
         x, caches = self._run_early(context, x, taps, rope, None)
         pooled = context.pooled + x.sum(1, keepdim=True, dtype=torch.float32)
         return context._replace(caches=caches + context.caches[self.early :], pooled=pooled)
@@ -80,7 +79,7 @@ class Backbone(nn.Module):
         rope = self.config.decoder.rope((valid.cumsum(1) + (plan.end if plan else 0) - 1)[..., None])
         taps: list[Tensor] = []
         if plan:
-            frames, taps, frame_rope = self._frame_tokens(context, self._begin(context, images, plan), plan)
+            frames, taps, frame_rope = self._frame_tokens(context, images, plan)
             x, rope = torch.cat([frames, x], 1), torch.cat([frame_rope.expand(len(x), -1, -1), rope], 1)
         if self.early == len(self.decoder.layers):
             return self.decoder.norm(self._run_early(context, x, taps, rope, valid, keep)[0])
@@ -89,6 +88,14 @@ class Backbone(nn.Module):
             x, rope = self._compress(context, x, rope, plan, x.shape[1] - valid.shape[1] - len(plan.layout))
         bias = _bias(head, x.shape[1], valid, x)
         return self.decoder(x, rope, bias, keep, context.caches, start=self.early)
+
+    def look(self, context: Context, images: Sequence[Tensor]) -> list[Tensor]:
+        """The tower's share of the work: image tokens, then taps, each [B, F, tokens, D]."""
+        plan = self._plan(images)
+        x, *taps = self._begin(context, images, plan)
+        return self.tower.finish(
+            [self.motion(x, plan.tower.grids) if self.motion else x, *taps], plan.tower, self.split
+        )
 
     def _plan(self, images: Sequence[Tensor]) -> FramePlan:
         patch = self.config.tower.patch
@@ -103,12 +110,10 @@ class Backbone(nn.Module):
         return [torch.cat(pair, 1) for pair in zip(context.begun, begun, strict=True)] if context.begun else begun
 
     def _frame_tokens(
-        self, context: Context, begun: list[Tensor], plan: FramePlan
+        self, context: Context, images: Sequence[Tensor], plan: FramePlan
     ) -> tuple[Tensor, list[Tensor], Tensor]:
         """The decoder's input for these frames, [B, T, D]; what each early layer adds to it; and its rotation."""
-        if self.motion:
-            begun = [self.motion(begun[0], plan.tower.grids), *begun[1:]]
-        tokens, *taps = self.tower.finish(begun, plan.tower, self.split)
+        tokens, *taps = self.look(context, images)
         markers = torch.stack([self.words[i] for i in self.config.prompt.image_markers])
         x = torch.cat([markers.expand(*tokens.shape[:2], -1, -1), tokens], 2)
         x, *taps = (

@@ -66,9 +66,11 @@ def losses(network: RLDX, batch: Batch, draws: Draws) -> dict[str, Tensor]:
     split = len(config.window.physics)
     history = None if physics is None else physics[:, :split]
     condition = model.condition(cognition, state, history, has_physics, draws.has_memory)
-    if draws.has_state is not None:
+    if draws.has_state is not None and model.blank_state is not None:
         condition = condition._replace(state=condition.state.where(draws.has_state[:, None, None], model.blank_state))
-    if draws.has_history is not None:
+    if draws.has_history is not None and condition.history is not None:
+        assert model.physics
+        assert model.physics.blank is not None
         history = condition.history.where(draws.has_history[:, None, None], model.physics.blank)
         condition = condition._replace(history=history)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -77,7 +78,7 @@ class Model:
         if not config.optional:
             return scaled, None
         # Such models learned that a sense which reads exactly zero throughout is unplugged.
-        live: dict[str, np.ndarray] = {}
+        live: dict[str, Any] = {}
         for group in self.robot.physics:
             sense = group.name.partition(".")[0]
             reads = physics[group.name][:, : len(window.physics)].any(axis=(1, 2))

@@ -1,7 +1,9 @@
 """Named sizes, and new models made from them for a given robot."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from pathlib import Path
 
 from deft.errors import require, require_choice
 from deft.models.rldx.config import (
@@ -63,6 +65,14 @@ PRESETS = {
         _prompt(153_720),
     ),
 }
+
+
+def find_preset(name: str | Path) -> RLDXConfig | None:
+    """None if `name` is a folder or looks like a path or a Hub id."""
+    if name in PRESETS or (re.fullmatch(r"[\w-]+", str(name)) and not Path(name).exists()):
+        require_choice("preset or checkpoint folder", name, PRESETS)
+        return PRESETS[str(name)]
+    return None
 
 
 def with_modules(config: RLDXConfig, modules: Collection[str], physics_width: int) -> RLDXConfig:

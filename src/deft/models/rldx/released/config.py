@@ -180,7 +180,7 @@ def _physics(model: Json, processor: Json, modalities: Json) -> PhysicsConfig:
         sum(processor.get("physics_dims") or model["physics_dims"]),
         history,
         predict,
-        processor.get("allow_missing_physics", get("allow_missing_physics", False)),
+        bool(processor.get("allow_missing_physics", get("allow_missing_physics"))),
         get("physics_loss_weight", 0.1),
         get("physics_dropout_prob", 0.0),
     )

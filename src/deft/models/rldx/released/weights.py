@@ -46,7 +46,7 @@ def _parallel(i: int, s: str) -> Table:
 MERGER = _mlp("mlp", "linear_fc1", "linear_fc2")
 TOWER: Table = [
     *_leaves(patches="patch_embed.proj", positions="pos_embed.weight"),
-    (r"blocks\.(\d+)\.", r"blocks.\1.", _leaves(qkv="attn.qkv", out="attn.proj") + [(r"(?=mlp)", "mlp.", MERGER)]),
+    (r"blocks\.(\d+)\.", r"blocks.\1.", [*_leaves(qkv="attn.qkv", out="attn.proj"), (r"(?=mlp)", "mlp.", MERGER)]),
     (r"taps\.(\d+)\.", r"deepstack_merger_list.\1.", MERGER),
     (r"merger\.", "merger.", MERGER),
 ]

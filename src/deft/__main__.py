@@ -1,0 +1,3 @@
+from deft.cli import main
+
+raise SystemExit(main())

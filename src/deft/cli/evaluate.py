@@ -1,0 +1,54 @@
+import deft
+from deft.cli.output import print_json, print_scores, print_table
+from deft.errors import require
+
+PROVENANCE = {
+    True: "The policy was not trained on these.",
+    False: "The policy was trained on these, so expect more error on new ones.",
+    None: "The checkpoint does not say whether it was trained on these.",
+}
+
+
+def main(
+    checkpoint: str,
+    /,
+    task: str | None = None,
+    data: str | None = None,
+    episodes: int | None = None,
+    seed: int = 0,
+    replan: int | None = None,
+    robot: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    json: bool = False,
+) -> None:
+    """Score a policy: closed loop on a simulated task, or open loop against a recording.
+
+    Args:
+        checkpoint: A checkpoint, a run's folder or a Hub id.
+        task: One of pick-place, faucet-open and faucet-close.
+        data: A LeRobot dataset. Episodes that the policy was trained on are left out, unless there are no others.
+        episodes: By default 50 of a task, or all of a recording.
+        seed: Decides the start states and the noise.
+        replan: Steps between plans on a task. By default half a chunk.
+        robot: Which robot, if the checkpoint knows several.
+        device: By default the GPU, if there is one.
+        dtype: float32, bfloat16 or fp8.
+        json: Print one JSON object.
+    """
+    require((task is None) != (data is None), "Give either --task or --data.")
+    require(replan is None or task, "--replan goes with --task.")
+    if task is not None:
+        policy = deft.load(checkpoint, robot=robot, device=device, dtype=dtype)
+        score = deft.evaluate_task(policy, task, 50 if episodes is None else episodes, seed, replan)
+        print_json(score) if json else print_scores([score])
+        return
+    found = deft.evaluate_data(checkpoint, data or "", episodes, seed, robot=robot, device=device, dtype=dtype)
+    if json:
+        print_json(found)
+        return
+    rows = [*(found.groups.items() if len(found.groups) > 1 else ()), ("all", found.error)]
+    print_table(["Mean absolute error", "Policy", "Holding the state"], [(name, e.policy, e.hold) for name, e in rows])
+    print(f"Episodes: {len(found.episodes)}, with {found.chunks} chunks. {PROVENANCE[found.unseen]}")
+    if found.interval:
+        print("95% interval of the policy's error: {:.4g} to {:.4g}".format(*found.interval))

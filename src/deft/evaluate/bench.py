@@ -1,0 +1,181 @@
+"""Latency on this machine, through the calls that a robot makes."""
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from deft.errors import require
+from deft.evaluate.stages import Stage, time_stages
+from deft.evaluate.timing import Budget, Timing, timed
+from deft.models.rldx.config import RLDXConfig
+from deft.models.rldx.presets import find_preset, new_model, with_modules
+from deft.nn.weights import fill
+from deft.progress import progress
+from deft.robot.robot import ActionGroup, Camera, Group, Robot
+from deft.robot.scaling import Scale, Scaling
+from deft.runtime.devices import DTYPES, choose_device, choose_dtype, staging_device
+from deft.runtime.policy import Policy, load
+
+INSTRUCTION = "pick up the red mug by its handle and put it on the small plate to the left of the sink"
+JOINTS = 48
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Times run from uint8 pictures on the host to actions on the host."""
+
+    model: str
+    random_weights: bool
+    device: str
+    dtype: str
+    cameras: list[tuple[int, int]]
+    frames: int
+    horizon: int
+    first_action_s: float
+    """From the start of loading."""
+    whole_window: Timing
+    control_loop: Timing
+    """From the newest frame, the earlier ones having been given to `observe`."""
+    observe: Timing
+    stages: dict[str, Stage]
+    """Of a whole window."""
+    loop_stages: dict[str, Stage]
+    sessions: int
+    chunks_per_second: float
+    """With that many sessions in a batch."""
+    peak_gpu_gb: float | None
+
+
+def bench(
+    model: str | Path | RLDXConfig,
+    *,
+    robot: str | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    cameras: int = 3,
+    size: tuple[int, int] = (256, 256),
+    horizon: int | None = None,
+    modules: Sequence[str] = (),
+    sessions: int = 1,
+    calls: int = 300,
+    seconds: float = 20,
+) -> Latency:
+    """Time a checkpoint, or a preset with random weights. The arguments are those of `deft bench`."""
+    require(min(cameras, sessions, calls, seconds) > 0, "Cameras, sessions, calls and seconds must all be positive.")
+    began, budget = time.perf_counter(), Budget(calls, seconds)
+    config = model if isinstance(model, RLDXConfig) else find_preset(model)
+    require(config or not (horizon or modules), "A checkpoint's horizon and modules are fixed. Give them for a preset.")
+    if config:
+        policy = random_policy(config, [size] * cameras, horizon, modules, device, dtype)
+    else:
+        policy = load(str(model), robot=robot, device=device, dtype=dtype)
+    sizes = [camera.size or size for camera in policy.robot.cameras]
+    window = random_observation(policy, sizes)
+    whole = functools.partial(policy.session(0).act, window)
+    whole()
+    first_action = time.perf_counter() - began
+
+    with progress("Timing", 4) as report:
+        whole_window = budget.measure(lambda: timed(whole))
+        report(1)
+        control_loop, observe = _time_control_loop(policy, window, budget)
+        peak = torch.cuda.max_memory_reserved(policy.device) / 1e9 if policy.device.type == "cuda" else None
+        report(2)
+        batch = functools.partial(policy.act_batch, [policy.session(i) for i in range(sessions)], [window] * sessions)
+        batched = budget.measure(lambda: timed(batch)) if sessions > 1 else whole_window
+        report(3)
+        stages, loop_stages = time_stages(policy, window, Budget(calls, seconds / 4))
+    where = torch.cuda.get_device_name(policy.device) if peak else f"{policy.device}, {torch.get_num_threads()} threads"
+    return Latency(
+        "custom" if isinstance(model, RLDXConfig) else str(model),
+        config is not None,
+        where,
+        policy.dtype,
+        sizes,
+        len(policy.window.frames),
+        policy.window.horizon,
+        first_action,
+        whole_window,
+        control_loop,
+        observe,
+        stages,
+        loop_stages,
+        sessions,
+        1000 * sessions / batched.p50_ms,
+        peak,
+    )
+
+
+def random_policy(
+    config: RLDXConfig,
+    sizes: Sequence[tuple[int, int]],
+    horizon: int | None = None,
+    modules: Sequence[str] = (),
+    device: str | None = None,
+    dtype: str | None = None,
+) -> Policy:
+    """For timing alone: a made-up robot, and weights that were never trained."""
+    where = choose_device(device)
+    dtype = choose_dtype(dtype, where)
+    if horizon is not None:
+        action = replace(config.action, horizon=horizon, positions=max(config.action.positions, horizon))
+        config = replace(config, action=action)
+    config = with_modules(config, modules, JOINTS)
+    cameras = tuple(Camera(f"camera{i}", size) for i, size in enumerate(sizes))
+    physics = (Group("torque.joints", JOINTS),) if config.physics else ()
+    robot = Robot("random", cameras, (Group("joints", JOINTS),), (ActionGroup("joints", JOINTS),), physics)
+    unit = Scale.between(-np.ones(JOINTS), np.ones(JOINTS))
+    scaling = Scaling(robot, {"joints": unit}, {"joints": unit}, {group.name: unit for group in physics})
+    with torch.device("meta"):
+        model = new_model(config, scaling, [INSTRUCTION])
+    shapes = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
+    # Drawing billions of numbers takes longer than all the rest, so each matrix repeats a random stretch.
+    stretch = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))).to(where, DTYPES[dtype])
+
+    def random(name: str) -> torch.Tensor:
+        shape, count = shapes[name], shapes[name].numel()
+        return (
+            stretch.repeat(math.ceil(count / len(stretch)))[:count].view(shape) if len(shape) > 1 else torch.ones(shape)
+        )
+
+    fill(model.network, random, "random weights", staging_device(where, dtype), DTYPES[dtype])
+    return Policy(model, where, dtype)
+
+
+def random_observation(policy: Policy, sizes: Sequence[tuple[int, int]]) -> dict[str, Any]:
+    """With whole windows."""
+    random, robot, window = np.random.default_rng(0), policy.robot, policy.window
+    shapes = {name: (len(window.frames), *size, 3) for name, size in zip(robot.camera_names, sizes, strict=True)}
+    return {
+        "images": {name: random.integers(256, size=shape, dtype=np.uint8) for name, shape in shapes.items()},
+        "state": {group.name: random.uniform(-1, 1, group.width) for group in robot.state},
+        "physics": {group.name: random.uniform(-1, 1, (len(window.physics), group.width)) for group in robot.physics},
+        "instruction": INSTRUCTION,
+    }
+
+
+def _time_control_loop(policy: Policy, window: dict[str, Any], budget: Budget) -> tuple[Timing, Timing]:
+    newest = window | {kind: {name: x[-1] for name, x in window[kind].items()} for kind in ("images", "physics")}
+    memory = policy.model.config.memory
+    session, steps, observing = policy.session(0), itertools.count(1), []
+    interval = memory.stride if memory else policy.window.horizon
+    session.act(newest, 0)
+
+    def plan() -> float:
+        while (step := next(steps)) % interval:
+            observe: Callable[[], None] = functools.partial(
+                session.observe, newest, step, act_at=step + -step % interval
+            )
+            observing.append(timed(observe))
+        session.wait()  # on a robot, these frames came whole control periods ago
+        return timed(lambda: session.act(newest, step))
+
+    return budget.measure(plan), Timing.of(observing or [timed(lambda: session.observe(newest, next(steps)))])

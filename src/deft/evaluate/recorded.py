@@ -1,0 +1,114 @@
+"""Open-loop evaluation: a policy's chunks against what a recording did next."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from deft.data.dataset import Episode, open_dataset
+from deft.errors import require
+from deft.evaluate.intervals import around_mean
+from deft.progress import progress
+from deft.robot.robot import ActionGroup, widths
+from deft.robot.scaling import Signals
+from deft.runtime.checkpoint import find_checkpoint, trained_on
+from deft.runtime.chunk import Chunk
+from deft.runtime.policy import Policy, load
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Mean absolute errors, in the robot's units."""
+
+    policy: float
+    hold: float
+    """Of a robot that holds its current state."""
+
+
+@dataclass(frozen=True)
+class DataScore:
+    episodes: list[int]
+    unseen: bool | None
+    """Whether the policy was trained on none of them. None if the checkpoint does not say."""
+    chunks: int
+    error: Errors
+    """Over all action dimensions, averaged over episodes."""
+    interval: tuple[float, float] | None
+    """95%, of the policy's error. One episode gives none."""
+    groups: dict[str, Errors]
+
+
+def evaluate_data(
+    checkpoint: str | Path,
+    data: str | Path,
+    episodes: int | None = None,
+    seed: int = 0,
+    **loading: Any,
+) -> DataScore:
+    """Score the episodes of `data` that the checkpoint never learned from, or all if there are none.
+
+    `episodes` limits their number. Further arguments go to `load`.
+    """
+    require(episodes is None or episodes > 0, f"Ask for at least one episode, not {episodes}.")
+    folder = find_checkpoint(checkpoint)
+    policy, learned = load(folder, **loading), set(trained_on(folder))
+    recorded = open_dataset(data, policy.robot).episodes
+    unseen = [episode for episode in recorded if episode.fingerprint not in learned]
+    chosen, sizes = (unseen or recorded)[:episodes], widths(policy.robot.action)
+    errors = []  # [episodes, groups, policy and hold]
+    with progress("Scoring", len(chosen)) as report:
+        for episode in chosen:
+            errors.append(_score(policy, episode, seed))
+            report(len(errors))
+    overall = np.average(errors, axis=1, weights=list(sizes.values()))
+    return DataScore(
+        [episode.index for episode in chosen],
+        bool(unseen) if learned else None,
+        sum(len(range(0, len(episode), policy.window.horizon)) for episode in chosen),
+        Errors(*overall.mean(0).tolist()),
+        around_mean(overall[:, 0].tolist()),
+        {name: Errors(*pair) for name, pair in zip(sizes, np.mean(errors, axis=0).tolist(), strict=True)},
+    )
+
+
+def plan_along(policy: Policy, episode: Episode, seed: int) -> Iterator[tuple[int, Chunk]]:
+    """Show the policy what the robot saw. Plans are a chunk apart, so each recorded action is predicted once."""
+    episode.require_finite()
+    session, state, physics = policy.session(seed), episode.state, episode.physics
+    cameras = {name: episode.frames(name) for name in policy.robot.camera_names}
+    for step, instruction in enumerate(episode.instructions):
+        observation = {
+            "images": {name: next(frames) for name, frames in cameras.items()},
+            "state": _at(state, step),
+            "physics": _at(physics, step),
+            "instruction": instruction,
+        }
+        if step % policy.window.horizon:
+            session.observe(observation, step)
+        else:
+            yield step, session.act(observation, step)
+
+
+def _score(policy: Policy, episode: Episode, seed: int) -> np.ndarray:  # -> [groups, 2]
+    state, truth, groups = episode.state, episode.action, policy.robot.action
+    totals = np.zeros((len(groups), 2))
+    for step, chunk in plan_along(policy, episode, seed):
+        for total, group in zip(totals, groups, strict=True):
+            recorded = truth[group.name][step : step + policy.window.horizon]
+            held = _hold(group, _at(state, step), _at(truth, max(step - 1, 0)))
+            total += [np.abs(guess - recorded).mean(1).sum() for guess in (chunk[group.name][: len(recorded)], held)]
+    return totals / len(episode)
+
+
+def _hold(group: ActionGroup, state: Signals, last_action: Signals) -> np.ndarray:
+    """The command that means "stay": no step, the measured position, or else the last command again."""
+    if group.delta:
+        return np.zeros(group.width)
+    twin = state.get(group.relative_to or {"action": "state"}.get(group.name, group.name))
+    return twin if twin is not None and len(twin) == group.width else last_action[group.name]
+
+
+def _at(signals: Signals, step: int) -> dict[str, np.ndarray]:
+    return {name: rows[step] for name, rows in signals.items()}

@@ -1,0 +1,59 @@
+"""Linear layers for inference, whose weights are stored in the form that the device multiplies best."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from deft.ops.fused import to_fp8
+
+FP8_ALIGNMENT = 16
+
+
+class CompactLinear(nn.Module):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.out_features = len(weight)
+        self.register_buffer("weight", weight.detach())
+        self.register_buffer("bias", None if bias is None else bias.detach())
+
+
+class WidenedLinear(CompactLinear):
+    """Keeps bfloat16 and multiplies in float32. On a CPU without bfloat16 instructions that is ten times quicker."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float()).type_as(x)
+
+
+class Fp8Linear(CompactLinear):
+    """Weights and inputs in e4m3, scaled by row. Devices without fp8 get the rounding but not the speed."""
+
+    scales: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        rounded, scales = to_fp8(weight)
+        super().__init__(rounded, bias)
+        self.register_buffer("scales", scales.view(1, -1))
+        self.is_native = weight.is_cuda and torch.cuda.get_device_capability(weight.device) >= (8, 9)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad:  # guided chunking: the input is not rounded, as rounding has no gradient
+            return F.linear(x, (self.weight.float() * self.scales.T).type_as(x), self.bias)
+        rows, scales = to_fp8(x.flatten(0, -2))
+        if self.is_native:
+            y = torch._scaled_mm(rows, self.weight.T, scales, self.scales, self.bias, out_dtype=x.dtype)
+        else:
+            y = (F.linear(rows.float(), self.weight.float()) * scales * self.scales).type_as(x)
+            y = y if self.bias is None else y + self.bias
+        return y.view(*x.shape[:-1], -1)
+
+
+def compact(layer: nn.Linear, fp8: bool) -> nn.Module:
+    weight = layer.weight.detach()
+    if fp8 and not any(side % FP8_ALIGNMENT for side in weight.shape):
+        return Fp8Linear(weight, layer.bias)
+    if weight.is_cpu and weight.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported():
+        return WidenedLinear(weight, layer.bias)
+    return layer
