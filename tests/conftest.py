@@ -3,7 +3,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import deft
 from tests.cases import FULL, PLAIN
+from tests.factories import write_arm_dataset
 
 RECORDINGS = Path(__file__).parents[2] / "shared" / "datasets"
 
@@ -21,3 +23,16 @@ def recordings():
     if not RECORDINGS.is_dir():
         pytest.skip(f"other people's recordings are not part of the project, and {RECORDINGS} is absent")
     return RECORDINGS
+
+
+@pytest.fixture(scope="session")
+def arm_data(tmp_path_factory):
+    return write_arm_dataset(tmp_path_factory.mktemp("data") / "arm")
+
+
+@pytest.fixture(scope="session")
+def arm_run(arm_data, tmp_path_factory):
+    """A run that has learned `arm_data`, less two episodes."""
+    out = tmp_path_factory.mktemp("runs") / "arm"
+    deft.train_policy("rldx-tiny", arm_data, out, steps=200, batch_size=16, holdout=0.1, device="cpu")
+    return out

@@ -51,7 +51,8 @@ class Renderer:
         self._mujoco = mujoco = import_mujoco()
         self._model, self._data = model, data
         try:
-            self._gl = mujoco.GLContext(MAX_SIDE, MAX_SIDE)
+            # Without this default, a context that failed to start prints a traceback as it is collected.
+            self._gl = type("GLContext", (mujoco.GLContext,), {"_context": None})(MAX_SIDE, MAX_SIDE)
             self._gl.make_current()
             self._context = mujoco.MjrContext(_for_drawing(model), mujoco.mjtFontScale.mjFONTSCALE_50)
         except Exception as error:  # each back end raises its own kind

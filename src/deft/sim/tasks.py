@@ -77,8 +77,9 @@ class Simulator:
         """The start state depends on these and the task alone, and the two splits never share a random stream."""
         require(seed >= 0, f"The seed must not be negative, got {seed}.")
         self._env.np_random = np.random.default_rng([zlib.crc32(f"{split} {self.name}".encode()), seed, episode])
-        self._truth, _ = self._env.reset()
+        self._env.reset()
         import_mujoco().mj_forward(self._env.model, self._env.data)  # or the first picture shows the last layout
+        self._truth = self._env._get_obs()
 
     def observe(self, cameras: Iterable[str] = VIEWS) -> dict[str, Any]:
         return {

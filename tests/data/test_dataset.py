@@ -1,0 +1,134 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import deft
+from deft.data.video import write_video
+from deft.data.windows import Steps, Windows
+from deft.robot.images import ImageRule
+from deft.robot.window import Window
+from tests.factories import arm_recording, copy_of, edit_json, write_arm_dataset
+
+TABLE = "data/chunk-000/file-000.parquet"
+
+
+def write_v2(root, frames=12, timestamps=None):
+    """Episode 7 alone, with openpi's key names, a torque column, and a video whose brightness counts its frames."""
+    (root / "meta").mkdir(parents=True)
+    features = {"image": {"dtype": "video"}, "observation.images.depth": {"dtype": "video"}}
+    paths = {"data_path": "{episode_index:03d}.parquet", "video_path": "{video_key}_{episode_index}.mp4"}
+    info = {"codebase_version": "v2.1", "fps": 10, "chunks_size": 1000, "features": features} | paths
+    (root / "meta/info.json").write_text(json.dumps(info))
+    (root / "meta/episodes.jsonl").write_bytes(b'\xef\xbb\xbf{"episode_index": 7, "length": 12}\r\n\r\n')
+    (root / "meta/tasks.jsonl").write_text('{"task_index": 5, "task": "b"}\n{"task_index": 2, "task": "a"}\n')
+    vectors = {
+        name: np.random.default_rng(i).random((12, 2)).tolist()
+        for i, name in enumerate(("state", "actions", "observation.effort"))
+    }
+    times = np.arange(12) / 10 if timestamps is None else timestamps
+    counters = {"timestamp": times, "episode_index": [7] * 12, "task_index": [2] * 6 + [5] * 6}
+    pq.write_table(pa.table(vectors | counters), root / "007.parquet")
+    write_video(root / "image_7.mp4", [np.full((32, 48, 3), 12 * i, np.uint8) for i in range(frames)], 10)
+    return root
+
+
+def frame_numbers(root):
+    return [round(frame.mean() / 12) for frame in deft.open_dataset(root).episodes[0].frames("image")]
+
+
+def test_what_is_written_is_read_back(tmp_path, monkeypatch):
+    monkeypatch.setattr("deft.data.writer.FILE_MEGABYTES", 0.1)
+    dataset = deft.open_dataset(write_arm_dataset(tmp_path / "arm", 5))
+    assert len(list(dataset.root.glob("data/*/*"))) == 3
+    assert [(g.name, g.delta, g.relative_to) for g in dataset.robot.action] == [
+        ("joints", False, "joints"),
+        ("speed", True, None),
+    ]
+    for episode, recording in zip(dataset.episodes, map(arm_recording, range(5)), strict=True):
+        np.testing.assert_array_equal(list(episode.frames("top")), recording.images["top"])
+        np.testing.assert_array_equal(episode.action["joints"], np.float32(recording.action["joints"]))
+        assert set(episode.instructions) == {recording.instruction}
+
+
+def test_other_key_names_and_untidy_metadata(tmp_path):
+    dataset = deft.open_dataset(write_v2(tmp_path))
+    (episode,) = dataset.episodes
+    assert (episode.index, "".join(episode.instructions)) == (7, "aaaaaabbbbbb")
+    assert (dataset.robot.camera_names, list(episode.physics)) == (["image"], ["torque.effort"])
+
+
+def test_frames_go_by_number_when_the_clock_drifts(tmp_path):
+    assert frame_numbers(write_v2(tmp_path, timestamps=np.arange(12) * 0.17)) == list(range(12))
+
+
+def test_frames_go_by_time_when_rows_were_trimmed(tmp_path):
+    assert frame_numbers(write_v2(tmp_path, frames=20, timestamps=np.arange(5, 17) / 10)) == list(range(5, 17))
+
+
+def test_a_short_video_is_refused(tmp_path):
+    with pytest.raises(deft.DeftError, match="holds 9 frames of an episode with 12 rows"):
+        frame_numbers(write_v2(tmp_path, frames=9))
+
+
+def test_a_robot_file_overrides_and_travels(arm_data, tmp_path):
+    (tmp_path / "robot.toml").write_text(
+        'name = "mine"\ncameras = { front = "observation.images.top" }\n'
+        '[state.arm]\nend = 2\n[action.arm]\nend = 2\nrelative_to = "arm"\n[action.tool]\nstart = 3\n'
+    )
+    robot = deft.open_dataset(arm_data, tmp_path / "robot.toml").robot
+    assert (robot.name, robot.camera_names, robot.action[0].relative_to) == ("mine", ["front"], "arm")
+    episode = deft.open_dataset(arm_data, robot).episodes[1]
+    np.testing.assert_array_equal(episode.action["tool"], arm_recording(1).action["speed"])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[state.arm]\nend = 9", "takes 0:9 of 4"),
+        ("[state.arm]\nstop = 2", "state.arm.stop"),
+        ('[action.arm]\nrelative_to = "leg"', "relative to state 'leg'"),
+        ('cameras = { a = "nowhere" }', "observation.images.top"),
+        ("[state", "Cannot read"),
+    ],
+)
+def test_a_bad_robot_file(arm_data, tmp_path, text, cause):
+    (tmp_path / "robot.toml").write_text(text)
+    with pytest.raises(deft.DeftError, match=cause):
+        deft.open_dataset(arm_data, tmp_path / "robot.toml")
+
+
+def info(**changes):
+    return lambda root: edit_json(root / "meta/info.json", lambda content: content.update(changes))
+
+
+DAMAGE = {
+    "file-000.parquet, which is damaged": lambda root: (root / TABLE).write_bytes((root / TABLE).read_bytes()[:-50]),
+    "holds 10 rows of episode 19": lambda root: pq.write_table(pq.read_table(root / TABLE)[:-10], root / TABLE),
+    "tasks.parquet is missing": lambda root: (root / "meta/tasks.parquet").unlink(),
+    "version 'v1.6'": info(codebase_version="v1.6"),
+    "leads outside": info(data_path="../other.parquet"),
+    "not a LeRobot dataset": lambda root: (root / "meta/info.json").unlink(),
+}
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+def test_damage_is_named(arm_data, tmp_path, cause):
+    root = copy_of(arm_data, tmp_path)
+    DAMAGE[cause](root)
+    with pytest.raises(deft.DeftError, match=cause):
+        deft.open_dataset(root)
+
+
+def test_windows_stay_inside_their_episode(arm_data, tmp_path):
+    dataset, recording = deft.open_dataset(arm_data), arm_recording(1)
+    window = Window(horizon=4, frames=(-2, 0), memory=(-16, 0))
+    windows = Windows(Steps(dataset.episodes, dataset.robot), window, ImageRule(min_area=0), tmp_path)
+    samples = windows.gather(np.array([20 + 1, 20 + 18]))
+    np.testing.assert_array_equal(
+        samples.images["top"], recording.images["top"][[[[0, 0], [0, 1]], [[0, 2], [16, 18]]]]
+    )
+    assert samples.action_valid.tolist() == [[True] * 4, [True, True, False, False]]
+    assert not list(tmp_path.iterdir())

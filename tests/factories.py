@@ -1,0 +1,73 @@
+"""Small robots, recordings and models for tests."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from deft.data.writer import Recording, write_dataset
+from deft.evaluate.bench import random_policy
+from deft.models.rldx.presets import PRESETS
+from deft.robot.robot import ActionGroup, Camera, Group, Robot
+
+ARM = Robot(
+    "arm",
+    (Camera("top", (32, 32)),),
+    (Group("joints", 3), Group("hand", 1)),
+    (ActionGroup("joints", 3), ActionGroup("speed", 1, delta=True)),
+    fps=10,
+)
+
+
+def arm_recording(seed, length=20):
+    """Two joints turn at a speed that only the instruction tells, and the third never moves."""
+    random, direction = np.random.default_rng(seed), 1 if seed % 2 else -1
+    joints = random.normal(size=3) + 0.05 * direction * np.arange(length + 1)[:, None]
+    joints[:, 2] = 0.25
+    return Recording(
+        "turn left" if seed % 2 else "turn right",
+        {"top": random.integers(256, size=(length, 32, 32, 3), dtype=np.uint8)},
+        {"joints": joints[:-1] + random.normal(0, 1e-3, (length, 3)), "hand": random.random((length, 1))},
+        {"joints": joints[1:], "speed": np.full((length, 1), direction)},
+    )
+
+
+def write_arm_dataset(folder, episodes=20):
+    write_dataset(folder, ARM, map(arm_recording, range(episodes)))
+    return folder
+
+
+def arm_observation(**changes):
+    images, state = {"top": np.zeros((32, 32, 3), np.uint8)}, {"joints": np.zeros(3), "hand": np.zeros(1)}
+    return {"images": images, "state": state, "instruction": "turn left"} | changes
+
+
+def lively_policy(sizes=((32, 32),), modules=(), **changes):
+    """Tiny, with weights large enough that every input shows in the actions."""
+    policy = random_policy(replace(PRESETS["rldx-tiny"], **changes), sizes, None, modules, "cpu")
+    for tensor in policy.model.network.state_dict().values():
+        if tensor.ndim > 1:
+            tensor.mul_(5)
+    return policy
+
+
+def copy_of(folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / folder.name, copy_function=shutil.copyfile)
+    for path in [copy, *filter(lambda path: path.is_dir(), copy.rglob("*"))]:
+        path.chmod(0o755)
+    return copy
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_bytes())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def randomize(module):
+    torch.manual_seed(0)
+    for tensor in module.parameters():
+        tensor.data = torch.randn_like(tensor) * (0.1 if tensor.ndim > 1 else 0.3) + (tensor.ndim == 1)
+    return module.eval()

@@ -1,0 +1,60 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import deft
+from deft.sim.tasks import TASKS, Simulator
+
+
+def first_picture(simulator, *start):
+    simulator.reset(*start)
+    return simulator.observe()["images"]["scene"]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_expert_succeeds_and_standing_still_does_not(task):
+    with Simulator(task) as simulator:
+        simulator.reset("evaluation", 0, 0)
+        assert not any(simulator.step({"move": np.zeros(3), "grip": np.zeros(1)}) for _ in range(100))
+        assert any(simulator.step(simulator.expert_action()) for _ in range(150))
+
+
+def test_a_start_state_depends_on_its_number_alone_and_evaluation_has_its_own():
+    with Simulator("pick-place") as simulator:
+        first = first_picture(simulator, "evaluation", 0, 3)
+        for _ in range(60):
+            simulator.step(simulator.expert_action())
+        others = [first_picture(simulator, "demonstration", 0, episode) for episode in range(5)]
+        assert np.array_equal(first, first_picture(simulator, "evaluation", 0, 3))
+        assert not any(np.array_equal(first, other) for other in others)
+
+
+def test_only_the_instruction_tells_the_faucet_tasks_apart(monkeypatch):
+    monkeypatch.setattr("deft.sim.tasks.zlib.crc32", lambda _: 0)  # the same layout for both
+    seen = []
+    for task in ("faucet-open", "faucet-close"):
+        with Simulator(task) as simulator:
+            simulator.reset("evaluation", 0, 0)
+            seen.append(simulator.observe())
+    assert seen[0].pop("instruction") != seen[1].pop("instruction")
+    np.testing.assert_equal(*seen)
+
+
+def test_a_collected_dataset_describes_the_simulated_robot(tmp_path):
+    dataset = deft.open_dataset(deft.collect(["faucet-open", "pick-place"], tmp_path / "data", episodes=2))
+    Simulator.robot.require_signals_of(dataset.robot, "the dataset")
+    assert len({episode.fingerprint for episode in dataset.episodes}) == 4
+    with pytest.raises(deft.DeftError, match="never overwrites"):
+        deft.collect("pick-place", tmp_path / "data")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems come with OpenGL")
+def test_without_opengl_the_packages_are_named(tmp_path):
+    environment = os.environ | {"MUJOCO_GL": "egl", "__EGL_VENDOR_LIBRARY_FILENAMES": str(tmp_path / "none.json")}
+    command = [sys.executable, "-m", "deft", "demo", "--out", tmp_path / "demo"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert (result.returncode, "libegl1" in result.stderr, "Traceback" in result.stderr) == (2, True, False)
+    assert not list(tmp_path.iterdir())
