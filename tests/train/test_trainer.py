@@ -88,7 +88,7 @@ def test_nan_in_a_recording_is_found_before_training(tmp_path):
 
 def test_datasets_of_different_robots_are_not_mixed(arm_data, tmp_path):
     write_dataset(tmp_path / "faster", replace(ARM, fps=30), [arm_recording(9)])
-    with pytest.raises(deft.DeftError, match="30.0 steps a second"):
+    with pytest.raises(deft.DeftError, match=r"30\.0 steps a second"):
         train([arm_data, tmp_path / "faster"], tmp_path / "run")
 
 

@@ -7,6 +7,8 @@ from torch.nn import functional as F
 from deft.ops.fused import to_fp8
 
 FP8_ALIGNMENT = 16
+BLOCKED_FROM = 1 << 17  # weights; below this, calling oneDNN costs more than it saves
+X86_VECTORS = ("AVX2", "AVX512")
 
 
 class CompactLinear(nn.Module):
@@ -15,7 +17,7 @@ class CompactLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.out_features = len(weight)
+        self.out_features = weight.shape[0]
         self.register_buffer("weight", weight.detach())
         self.register_buffer("bias", None if bias is None else bias.detach())
 
@@ -25,6 +27,18 @@ class WidenedLinear(CompactLinear):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float()).type_as(x)
+
+
+class BlockedLinear(CompactLinear):
+    """In oneDNN's own layout. With the few rows of an action model, rearranging the weights each call costs a fifth."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, None), bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.requires_grad:  # guided chunking
+            return F.linear(x, self.weight.to_dense(), self.bias)
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
 
 
 class Fp8Linear(CompactLinear):
@@ -56,4 +70,6 @@ def compact(layer: nn.Linear, fp8: bool) -> nn.Module:
         return Fp8Linear(weight, layer.bias)
     if weight.is_cpu and weight.dtype == torch.bfloat16 and not torch.cpu._is_avx512_bf16_supported():
         return WidenedLinear(weight, layer.bias)
+    if weight.is_cpu and weight.numel() >= BLOCKED_FROM and torch.backends.cpu.get_cpu_capability() in X86_VECTORS:
+        return BlockedLinear(weight, layer.bias)
     return layer
