@@ -1,4 +1,4 @@
-"""The CPU figures in docs/performance.md: RLDX-1 at a quarter of each width, about 330 M weights plus the word table."""
+"""The CPU figures in docs/performance.md: RLDX-1 at a quarter of each width."""
 
 from dataclasses import replace
 

@@ -1,12 +1,17 @@
 """What a CUDA graph needs of a network, checked without a GPU; and the graphs themselves, where there is one."""
 
+from contextlib import nullcontext
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from deft.runtime import graphs
 from deft.runtime.engine import Job
 from tests.cases import assert_close, assert_same_chunk
+from tests.runtime.robots import Robot
 
 
 class NoHostTensors(TorchDispatchMode):
@@ -52,3 +57,38 @@ def test_graphs_give_the_golden_actions(case, dtype, tolerance):
         looping.observe(newest, step, act_at=6)
     if not policy.model.config.memory:
         assert_same_chunk(looping.act(newest, 6, noise=case.noise(0, 0)), case.actions(0, 0), 2 * tolerance)
+
+
+def test_the_graph_path_with_a_stand_in_for_cuda(case, monkeypatch):
+    """A graph is played by running the function again on the same buffers, into the same outputs."""
+
+    def record(self, args):
+        buffers = tree_map_only(torch.Tensor, torch.clone, args)
+        outputs = self._function(*buffers)
+
+        def replay():
+            for kept, new in zip(tree_leaves(outputs), tree_leaves(self._function(*buffers)), strict=True):
+                if kept is not None:
+                    kept.copy_(new)
+
+        recorded.append(self)
+        return graphs.Recording(
+            Mock(replay=replay), graphs._take_apart(buffers)[1], outputs, graphs._take_apart(args)[1]
+        )
+
+    start, recorded = graphs.Replayed.__init__, []
+    monkeypatch.setattr(
+        graphs.Replayed, "__init__", lambda self, f, _, pool: start(self, f, torch.device("cuda"), pool)
+    )
+    monkeypatch.setattr(graphs.Replayed, "_record", record)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    policy = case.load()
+    policy._engine.records_graphs = True
+    robots = [Robot(policy, 0), Robot(policy, 1)]
+    robots[0].run(1)
+    at_start = len(recorded)
+    robots[1].instruction = "a longer instruction"
+    for steps in (5, 5, 5, 21):
+        for robot in robots:
+            robot.run(steps, against=case.policy)
+    assert len(recorded) == at_start, "the robot would have waited for a recording"

@@ -58,3 +58,8 @@ def test_without_opengl_the_packages_are_named(tmp_path):
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (result.returncode, "libegl1" in result.stderr, "Traceback" in result.stderr) == (2, True, False)
     assert not list(tmp_path.iterdir())
+
+
+def test_training_can_start_after_rendering():
+    script = "from deft.sim.tasks import Simulator; Simulator('pick-place').close(); import torch._dynamo"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

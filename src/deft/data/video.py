@@ -34,9 +34,10 @@ class Clip:
             )
             container.seek(origin + int((self.start + 0.25 / rate) / tick), stream=stream)
             decoded, at = container.decode(stream), -np.inf
+            is_all = self.end is None and count == len(timestamps)  # then the file's own clock need not be even either
             for number in numbers:
                 while at < number and (frame := next(decoded, None)):
-                    at = round((((frame.pts or 0) - origin) * tick - self.start) * rate)
+                    at = number if is_all else round((((frame.pts or 0) - origin) * tick - self.start) * rate)
                 require(at == number, f"{self.path} has no frame at {self.start + number / rate:.3f} s.")
                 yield frame.to_ndarray(format="rgb24")  # type: ignore[union-attr]
 

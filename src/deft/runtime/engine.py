@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from deft.models.rldx.backbone import Context
 from deft.models.rldx.model import Model
 from deft.models.rldx.network import Answer, Query
+from deft.progress import progress
 from deft.runtime.graphs import Replayed, signature
 
 T = TypeVar("T")
@@ -66,9 +67,14 @@ class Engine:
         if key in self._rehearsed or not job.images:
             return
         self._rehearsed.add(key)
-        if self.model.config.memory:
-            self.entry(job.context, job.images)
-        self._act(*self.work_ahead(job))
+        with progress("Recording CUDA graphs", 3) as report:
+            self._act(*job)
+            report(1)
+            self._act(*self.work_ahead(job))
+            report(2)
+            if self.model.config.memory:
+                self.entry(job.context, job.images)
+            report(3)
 
     def work_ahead(self, job: Job) -> Job:
         """A whole window's job, with all but its newest frame done as a control loop would do them."""

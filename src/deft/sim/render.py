@@ -2,6 +2,7 @@
 
 import copy
 import ctypes.util
+import importlib.util
 import os
 import sys
 from dataclasses import dataclass
@@ -35,6 +36,9 @@ def import_mujoco() -> ModuleType:
         only_osmesa = not ctypes.util.find_library("EGL") and ctypes.util.find_library("OSMesa")
         os.environ.setdefault("MUJOCO_GL", "osmesa" if only_osmesa else "egl")
         os.environ.setdefault("LP_NUM_THREADS", "0")  # Mesa's threads cost more than they save on small pictures
+        if importlib.util.find_spec("triton"):
+            # Mesa and Triton each bring an LLVM. If Mesa's is first, importing Triton crashes, and PyTorch imports it.
+            importlib.import_module("triton")
     try:
         import mujoco
     except ModuleNotFoundError as error:

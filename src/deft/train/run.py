@@ -51,8 +51,8 @@ def is_resumed(folder: Path, settings: dict[str, Any], name: str = SETTINGS) -> 
 def claim(folder: Path, settings: dict[str, Any], name: str = SETTINGS) -> Iterator[None]:
     """Make or reopen a job's folder, and keep other processes out of it."""
     if not is_resumed(folder, settings, name):
-        with new_folder(folder) as draft:
-            write_json(draft / name, settings)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_json(folder / name, settings)
     try:
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout as error:
