@@ -76,7 +76,7 @@ def test_the_graph_path_with_a_stand_in_for_cuda(case, monkeypatch):
             Mock(replay=replay), graphs._take_apart(buffers)[1], outputs, graphs._take_apart(args)[1]
         )
 
-    start, recorded = graphs.Replayed.__init__, []
+    start, recorded, eager = graphs.Replayed.__init__, [], case.policy
     monkeypatch.setattr(
         graphs.Replayed, "__init__", lambda self, f, _, pool: start(self, f, torch.device("cuda"), pool)
     )
@@ -90,5 +90,5 @@ def test_the_graph_path_with_a_stand_in_for_cuda(case, monkeypatch):
     robots[1].instruction = "a longer instruction"
     for steps in (5, 5, 5, 21):
         for robot in robots:
-            robot.run(steps, against=case.policy)
+            robot.run(steps, against=eager)
     assert len(recorded) == at_start, "the robot would have waited for a recording"

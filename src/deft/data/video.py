@@ -37,7 +37,7 @@ class Clip:
             is_all = self.end is None and count == len(timestamps)  # then the file's own clock need not be even either
             for number in numbers:
                 while at < number and (frame := next(decoded, None)):
-                    at = number if is_all else round((((frame.pts or 0) - origin) * tick - self.start) * rate)
+                    at = int(number) if is_all else round((((frame.pts or 0) - origin) * tick - self.start) * rate)
                 require(at == number, f"{self.path} has no frame at {self.start + number / rate:.3f} s.")
                 yield frame.to_ndarray(format="rgb24")  # type: ignore[union-attr]
 
