@@ -9,7 +9,7 @@ import torch
 from safetensors.numpy import load_file
 
 import deft
-from deft.runtime.checkpoint import read_checkpoint
+from deft.runtime.checkpoint import open_checkpoint
 
 GOLDEN = Path(__file__).parent / "golden" / "rldx1"
 
@@ -42,7 +42,7 @@ class Case:
 
     def model(self):
         """As training sees it, with no transform."""
-        model = read_checkpoint(self.folder, self.tag, torch.device("cpu"), torch.float32)
+        model = open_checkpoint(self.folder).load(self.tag, torch.device("cpu"), torch.float32)
         model.network.eval()
         return model
 

@@ -7,10 +7,13 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+import deft
 from deft.data.writer import Recording, write_dataset
 from deft.evaluate.bench import random_policy
 from deft.models.rldx.presets import PRESETS
+from deft.nn.tokens import read_qwen_tokenizer
 from deft.robot.robot import ActionGroup, Camera, Group, Robot
+from tests.cases import PLAIN
 
 ARM = Robot(
     "arm",
@@ -71,3 +74,29 @@ def randomize(module):
     for tensor in module.parameters():
         tensor.data = torch.randn_like(tensor) * (0.1 if tensor.ndim > 1 else 0.3) + (tensor.ndim == 1)
     return module.eval()
+
+
+def write_qwen(folder, depth):
+    """A random Qwen3-VL as the Hub would hold it, in other sizes than the golden one."""
+    from transformers import Qwen3VLConfig, Qwen3VLForConditionalGeneration
+
+    vlm = PLAIN.folder / "vlm"
+    config = json.loads((vlm / "config.json").read_bytes())
+    config["vision_config"] |= {"hidden_size": 48, "num_heads": 4, "depth": 3, "deepstack_visual_indexes": [0, 2]}
+    config["vision_config"]["out_hidden_size"] = 40
+    config["text_config"] |= {"hidden_size": 40, "num_attention_heads": 6, "num_hidden_layers": depth}
+    model = randomize(Qwen3VLForConditionalGeneration(Qwen3VLConfig(**config)))
+    model.save_pretrained(folder)
+    tokenizer = read_qwen_tokenizer(vlm)
+    tokenizer.add_special_tokens(list(json.loads((vlm / "added_tokens.json").read_bytes())))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    shutil.copyfile(vlm / "preprocessor_config.json", folder / "preprocessor_config.json")
+    return model
+
+
+def train(data, out, model="rldx-tiny", **options):
+    return deft.train_policy(model, data, out, **{"steps": 6, "batch_size": 2, "device": "cpu"} | options)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -4,7 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from deft.data.check import check_data
     from deft.data.dataset import Dataset, open_dataset
+    from deft.data.hdf5 import import_hdf5
+    from deft.data.view import view_data
     from deft.demo import run_demo
     from deft.errors import DeftError
     from deft.evaluate.bench import bench
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from deft.runtime.chunk import Chunk
     from deft.runtime.policy import Policy, load
     from deft.runtime.session import Session
+    from deft.runtime.share import export, push
     from deft.sim.collect import collect
     from deft.train.trainer import train_policy
 
@@ -26,18 +30,27 @@ __all__ = [
     "Robot",
     "Session",
     "bench",
+    "check_data",
     "collect",
     "evaluate_data",
     "evaluate_task",
+    "export",
     "fp8_drift",
+    "import_hdf5",
     "load",
     "open_dataset",
+    "push",
     "run_demo",
     "train_policy",
+    "view_data",
 ]
 
 # Each name is imported on first use, so that `import deft` does not wait for PyTorch.
 _HOMES = {
+    "runtime.share": ("export", "push"),
+    "data.view": ("view_data",),
+    "data.hdf5": ("import_hdf5",),
+    "data.check": ("check_data",),
     "data.dataset": ("Dataset", "open_dataset"),
     "demo": ("run_demo",),
     "errors": ("DeftError",),

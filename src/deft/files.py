@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
+import platformdirs
+
 from deft.errors import DeftError, require
 
 T = TypeVar("T")
@@ -28,6 +30,15 @@ def reading(path: object, *errors: type[Exception]) -> Iterator[None]:
         raise DeftError(f"{path} has no entry {error}.") from error
     except errors as error:
         raise DeftError(f"Cannot read {path}: {error}") from error
+
+
+@contextmanager
+def writing(path: object, *errors: type[Exception]) -> Iterator[None]:
+    errors += (OSError,)
+    try:
+        yield
+    except errors as error:
+        raise DeftError(f"Cannot write to {path}: {error}. What was saved there before is whole.") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -74,6 +85,25 @@ def new_folder(folder: Path) -> Iterator[Path]:
         draft.replace(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yield a draft, with the same suffix, that becomes `path` once it is written."""
+    require(not path.exists(), f"{path} already exists, and Deft never overwrites. Choose another name.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    folder = Path(os.environ.get("DEFT_CACHE") or platformdirs.user_cache_dir("deft"))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 def locate(source: str | Path, repo_type: str, patterns: Sequence[str] = ()) -> Path:

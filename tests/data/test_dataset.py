@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -6,11 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import deft
-from deft.data.video import write_video
-from deft.data.windows import Steps, Windows
-from deft.robot.images import ImageRule
-from deft.robot.window import Window
-from tests.factories import arm_recording, copy_of, edit_json, write_arm_dataset
+from deft.data.video import Clip, write_video
+from deft.data.writer import write_dataset
+from deft.robot.robot import Group
+from tests.factories import ARM, arm_recording, copy_of, edit_json, write_arm_dataset
 
 TABLE = "data/chunk-000/file-000.parquet"
 
@@ -122,13 +122,32 @@ def test_damage_is_named(arm_data, tmp_path, cause):
         deft.open_dataset(root)
 
 
-def test_windows_stay_inside_their_episode(arm_data, tmp_path):
-    dataset, recording = deft.open_dataset(arm_data), arm_recording(1)
-    window = Window(horizon=4, frames=(-2, 0), memory=(-16, 0))
-    windows = Windows(Steps(dataset.episodes, dataset.robot), window, ImageRule(min_area=0), tmp_path)
-    samples = windows.gather(np.array([20 + 1, 20 + 18]))
-    np.testing.assert_array_equal(
-        samples.images["top"], recording.images["top"][[[[0, 0], [0, 1]], [[0, 2], [16, 18]]]]
+def test_force_in_the_state_is_found(tmp_path):
+    robot = replace(ARM, state=(Group("joints", 3, ("a.pos", "a.effort", "b.effort")), Group("tactile_tip", 1)))
+    recording = arm_recording(0)
+    recording.state["tactile_tip"] = recording.state["hand"]
+    write_dataset(tmp_path / "data", robot, [recording])
+    physics = deft.open_dataset(tmp_path / "data").episodes[0].physics
+    np.testing.assert_equal(
+        physics,
+        {
+            "tactile.tactile_tip": np.float32(recording.state["hand"]),
+            "torque.joints": np.float32(recording.state["joints"][:, 1:]),
+        },
     )
-    assert samples.action_valid.tolist() == [[True] * 4, [True, True, False, False]]
-    assert not list(tmp_path.iterdir())
+
+
+def test_other_columns_are_kept(tmp_path):
+    depth = np.arange(20 * 6, dtype=np.uint16).reshape(20, 2, 3)
+    columns = {"subtask": np.array(["reach"] * 12 + ["lift"] * 8), "next.success": np.arange(20) == 19, "depth": depth}
+    write_dataset(tmp_path / "data", ARM, [replace(arm_recording(i), columns=columns) for i in range(2)])
+    episode = deft.open_dataset(tmp_path / "data").episodes[1]
+    for name, values in columns.items():
+        np.testing.assert_array_equal(episode.column(name).reshape(values.shape), values)
+
+
+def test_chosen_steps_are_found_by_seeking(tmp_path):
+    frames = [np.full((32, 32, 3), 2 * i, np.uint8) for i in range(120)]
+    write_video(tmp_path / "long.mp4", frames, 30)
+    found = Clip(tmp_path / "long.mp4", 1 / 3, 4).frames(np.array([3, 4, 90, 109]), 110, None)
+    assert [frame.mean() / 2 for frame in found] == pytest.approx([13, 14, 100, 119], abs=0.9)

@@ -1,52 +1,48 @@
 """Other sizes, cameras and frame counts than the golden ones, against `transformers` and against plain loops."""
 
 import itertools
-import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import save_file
 from torch.nn import functional as F
-from transformers import Qwen3VLConfig, Qwen3VLModel
+from transformers import AutoModel, AutoTokenizer
 
+import deft
+from deft.files import locate
 from deft.models.rldx.backbone import Backbone, Prompt
 from deft.models.rldx.config import MotionConfig
 from deft.models.rldx.motion import Motion
-from deft.models.rldx.released.config import read_config
-from deft.models.rldx.released.weights import ReleasedWeights
+from deft.models.rldx.presets import PRETRAINED
 from deft.nn.tower import merge_order
-from deft.nn.weights import TensorFiles, fill
-from tests.cases import PLAIN, assert_close
-from tests.factories import randomize
+from deft.nn.weights import fill
+from deft.runtime.checkpoint import HUB_FILES, open_checkpoint
+from tests.cases import assert_close
+from tests.factories import randomize, write_qwen
 
 START, END, IMAGE = 305, 306, 308
-VISION = {"hidden_size": 48, "num_heads": 4, "depth": 3, "deepstack_visual_indexes": [0, 2], "out_hidden_size": 40}
-TEXT = {"hidden_size": 40, "num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 6}
-
-
-def read(name):
-    return json.loads((PLAIN.folder / name).read_bytes())
 
 
 def twins(tmp_path, frames, depth):
-    """A Qwen3-VL from `transformers`, and our backbone with its weights."""
-    vlm = read("vlm/config.json")
-    vlm["vision_config"] |= VISION
-    vlm["text_config"] |= TEXT | {"num_hidden_layers": depth}
-    settings = read("config.json") | {"video_length": frames, "select_layer": depth}
-    processor = read("processor_config.json")["processor_kwargs"]
-    config = read_config(settings, processor, vlm, read("vlm/added_tokens.json"), PLAIN.tag)
-    theirs = randomize(Qwen3VLModel(Qwen3VLConfig(**vlm)))
-    tensors = {"backbone.cog_emb": theirs.language_model.embed_tokens.weight[:8].detach().clone()}
-    for name, tensor in theirs.state_dict().items():
-        if ".layers." in name:
-            name = ".".join([*name.split(".")[:3], "layer", *name.split(".")[3:]])
-        tensors[f"backbone.qwen_model.model.{name}"] = tensor
-    save_file(tensors, tmp_path / "model.safetensors")
-    ours, weights = Backbone(config), ReleasedWeights(TensorFiles(tmp_path), config, settings, 0)
-    fill(ours, lambda name: weights.read(f"backbone.{name}"), tmp_path, torch.device("cpu"), torch.float32)
-    return theirs, ours
+    """A Qwen3-VL from `transformers`, cut to `depth`, and our backbone with its weights."""
+    model = write_qwen(tmp_path, 2 * depth).model
+    del model.language_model.layers[depth:]
+    return model, backbone_of(tmp_path, frames, model.language_model.embed_tokens.weight[:8])
+
+
+def backbone_of(source, frames, cognition):
+    stored = open_checkpoint(source, or_vlm=True)
+    with torch.device("meta"):
+        ours = Backbone(replace(stored.config(None), frames=frames, cognition_tokens=8))
+    fill(
+        ours,
+        lambda name: cognition if name == "cognition" else stored.read(f"backbone.{name}", None),
+        source,
+        torch.device("cpu"),
+    )
+    stored.files.require_all_used(but=stored.unused)
+    return ours
 
 
 def their_cognition(model, head, images, cameras, tail):
@@ -97,7 +93,7 @@ def test_backbone_equals_qwen3_vl(tmp_path, sizes, frames, depth):
 @torch.no_grad()
 def test_motion_equals_its_definition(group_norm):
     frames, cameras, rows, columns, span, side = 3, 2, 2, 4, 3, 5
-    motion = randomize(Motion(MotionConfig(0, 6, (span, side), 5, 7, group_norm), 8))
+    motion = randomize(Motion(MotionConfig(0, 6, (span, side), 5, 7, group_norm), 8, 2))
     clips, expected = torch.randn(cameras, frames, rows, columns, 8), []
     for clip in clips:
         z, similarity = (
@@ -114,6 +110,28 @@ def test_motion_equals_its_definition(group_norm):
         expected.append(clip + y.view(clip.shape))
 
     def as_stream(clips):
-        return torch.cat([merge_order(clip.permute(1, 2, 0, 3)) for clip in clips]).transpose(0, 1)[None]
+        return torch.cat([merge_order(clip.permute(1, 2, 0, 3), 2) for clip in clips]).transpose(0, 1)[None]
 
     assert_close(motion(as_stream(clips), ((rows, columns),) * cameras), as_stream(expected))
+
+
+@pytest.mark.parametrize("side", [128, 512])
+@torch.no_grad()
+def test_backbone_equals_smolvlm2_with_its_real_weights(side):
+    try:
+        folder = locate(PRETRAINED["rldx-small"], "model", HUB_FILES)
+    except deft.DeftError as error:
+        pytest.skip(str(error))
+    theirs, tokenizer = AutoModel.from_pretrained(folder, dtype=torch.float32), AutoTokenizer.from_pretrained(folder)
+    del theirs.text_model.layers[15:]
+    ours = backbone_of(folder, 1, theirs.text_model.embed_tokens.weight[100:108])
+    coarse = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    images = (255 * F.interpolate(coarse, (side, side), mode="bilinear")).byte()
+
+    words, picture = "User: pick up 12 mugs", f"<global-img>{'<image>' * (side // 64) ** 2}<fake_token_around_image>"
+    ids = tokenizer(f"<|im_start|>{words}{picture * 2}<end_of_utterance>\n").input_ids
+    expected = theirs(torch.tensor([[*ids, *range(100, 108)]]), pixel_values=images[None] / 127.5 - 1).last_hidden_state
+    head = [1, *open_checkpoint(folder, or_vlm=True).tokenizer.encode(words).ids]
+    context = ours.read(Prompt(torch.tensor([head]), torch.tensor([ids[-2:]])))
+    actual = ours.perceive(context, [image.permute(1, 2, 0)[None, None] for image in images])
+    torch.testing.assert_close(actual, expected[:, -8:], atol=1e-4, rtol=1e-4)

@@ -77,10 +77,10 @@ def test_traces(case):
     cognition = backbone.perceive(backbone.read(prompt), images)
 
     np.testing.assert_array_equal(torch.stack(images, 2)[0].flatten(0, 1), expected["images"])
-    patches = cut_patches(torch.tensor(expected["images"][:2]), 16).view(-1, 1, 16, 16, 3) / 127.5 - 1
+    patches = cut_patches(torch.tensor(expected["images"][:2]), 16, 2).view(-1, 1, 16, 16, 3) / 127.5 - 1
     assert_close(patches.expand(-1, 2, -1, -1, -1).permute(0, 4, 1, 2, 3).flatten(1), expected["pixel_values"])
     head = prompt.head.shape[1]
-    positions = image_positions(tuple((rows, columns) for _, rows, columns in expected["image_grid_thw"].tolist()))
+    positions = image_positions(tuple((rows, columns) for _, rows, columns in expected["image_grid_thw"].tolist()), 2)
     np.testing.assert_array_equal(positions.T + head, expected["position_ids"][:, head : head + len(positions)])
 
     assert_close(seen["tower.blocks.0"][0].flatten(0, 2), expected["vision_block0_in"])
@@ -144,12 +144,12 @@ def test_loss_and_gradient(case):
     assert_close(batch.action, expected["action"])
     assert_close(batch.action_mask, expected["action_mask"])
     terms = losses(model.network, batch, draws)
-    terms["loss"].backward()
-    assert_close(terms["loss"], expected["loss"])
+    terms.total.sum().backward()
+    assert_close(terms.total.sum(), expected["loss"])
     assert_close(model.network.backbone.cognition.grad, expected["grad_cog_emb"])
     if case is FULL:
         assert_close(batch.physics, expected["physics"])
-        assert_close(terms["physics"], expected["physics_loss"])
+        assert_close(terms.physics.sum(), expected["physics_loss"])
 
 
 def test_loss_with_a_clean_prefix_dropped_memory_and_missing_physics():
@@ -158,4 +158,4 @@ def test_loss_with_a_clean_prefix_dropped_memory_and_missing_physics():
     given = {name: torch.tensor(x) for name, x in FULL.section("train_masked.", ...).items()}
     batch = batch._replace(has_physics=given["physics_mask"].bool())
     draws = draws._replace(delay=given["prefix_len"], has_memory=given["memory_kept"].bool())
-    assert_close(losses(model.network, batch, draws)["loss"], FULL.outputs["train_masked.loss"])
+    assert_close(losses(model.network, batch, draws).total.sum(), FULL.outputs["train_masked.loss"])

@@ -39,7 +39,7 @@ def edit_processor(folder, change):
 def test_the_preset_has_the_released_size():
     with torch.device("meta"):
         network = RLDX(PRESETS["rldx-1"])
-    ours, one_robot = (sum(p.numel() for p in part.parameters()) for part in (network, network.action.robot))
+    ours, one_robot = (sum(p.numel() for p in part.parameters()) for part in (network, network.action.robots))
     unused_head, second_patch_kernel = 153_720 * 4096, 1152 * 3 * 16 * 16
     assert ours + 35 * one_robot + unused_head + second_patch_kernel == 6_912_894_784
 
@@ -130,7 +130,7 @@ DAMAGE = {
     "no place for, such as extra": lambda folder: edit_tensors(folder, lambda t: t.update(extra=torch.ones(1))),
     "no place for": configure(select_layer=5),
     r"cognition is \[8, 56\], expected \[9, 56\]": configure(n_cog_tokens=9),
-    "format_version to 2": configure(format_version=2),
+    "format_version 3": configure(format_version=3),
     "rope_vl_sa": configure(diffusion_model_cfg={"positional_embeddings": "rope_vl_sa"}),
     "type 'pi0'": configure(model_type="pi0"),
     "Cannot read the config": configure(select_layer="six"),

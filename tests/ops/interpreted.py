@@ -1,5 +1,7 @@
 """Each kernel against its definition. `test_kernels.py` runs this file in Triton's interpreter, or on a GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -18,11 +20,10 @@ def random(request):
 
 
 def both(operation, *args):
-    """With gradients on, an operation is its definition."""
-    with torch.no_grad():
-        assert fused._kernels_for(torch.ones(1, device=DEVICE))
-        actual = operation(*args)
-    return actual, operation(*args)
+    assert fused._kernels_for(torch.ones(1, device=DEVICE))
+    actual = operation(*args)
+    with mock.patch.object(fused, "_kernels_on", return_value=None):
+        return actual, operation(*args)
 
 
 def check(operation, *args):

@@ -6,21 +6,21 @@ from hypothesis.extra.numpy import arrays
 from scipy.spatial.transform import Rotation
 
 from deft.robot.images import ImageRule
-from deft.robot.poses import from_offset, to_offset
+from deft.robot.poses import from_learned, to_learned
 from deft.robot.robot import ActionGroup
-from deft.robot.scaling import MAX_FITTED, Scale
+from deft.robot.scaling import FITTED, MAX_FITTED, Scale
 
 
 @given(arrays(np.float32, (30, 3), elements=st.floats(-1e4, 1e4, width=32)))
 def test_every_demonstrated_value_comes_back(values):
-    scale = Scale.fit(values)
+    scale = Scale.fit(np.quantile(values.astype(float), FITTED, axis=0))
     assert np.abs(scale.encode(values)).max() <= MAX_FITTED + 1e-6
     np.testing.assert_allclose(scale.decode(scale.encode(values)), values, rtol=1e-4, atol=1e-5)
 
 
 def test_a_constant_stays_constant_and_a_rare_value_stays_reachable():
     values = np.array([[0.3, 0]] * 999 + [[0.3, 1]])
-    scale = Scale.fit(values)
+    scale = Scale.fit(np.quantile(values, FITTED, axis=0))
     assert scale.encode(np.array([50, 0])).tolist() == [0, 0]
     assert scale.decode(np.array([9.0, 9.0])).tolist() == [0.3, 1]
 
@@ -33,8 +33,8 @@ def test_a_pose_offset_is_in_the_hands_frame(rotation):
     quarter, tilt = Rotation.from_euler("z", 90, degrees=True), Rotation.from_euler("x", 20, degrees=True)
     state, target = pose([1, 0, 0], quarter), pose([1, 2, 0], quarter * tilt)
     group = ActionGroup("hand", state.shape[1], rotation=rotation)
-    np.testing.assert_allclose(to_offset(group, target, state), pose([2, 0, 0], tilt), atol=1e-12)
-    np.testing.assert_allclose(from_offset(group, pose([2, 0, 0], tilt), state), target, atol=1e-12)
+    np.testing.assert_allclose(to_learned(group, target, state, False), pose([2, 0, 0], tilt), atol=1e-12)
+    np.testing.assert_allclose(from_learned(group, pose([2, 0, 0], tilt), state, False), target, atol=1e-12)
 
 
 @pytest.mark.parametrize(

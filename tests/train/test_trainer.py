@@ -10,17 +10,8 @@ import deft
 from deft.data.writer import write_dataset
 from deft.train import run
 from deft.train.optimizer import orthogonalize
-from deft.train.recipe import shift_images
 from tests.cases import FULL, PLAIN
-from tests.factories import ARM, arm_observation, arm_recording
-
-
-def train(data, out, model="rldx-tiny", **options):
-    return deft.train_policy(model, data, out, **{"steps": 6, "batch_size": 2, "device": "cpu"} | options)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+from tests.factories import ARM, arm_observation, arm_recording, contents, train
 
 
 def test_a_policy_learns_to_follow_its_instruction(arm_run, arm_data):
@@ -43,7 +34,7 @@ def test_a_resumed_run_equals_an_unbroken_one(arm_data, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("deft.train.trainer.SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr("deft.train.loop.SECONDS_BETWEEN_SAVES", 0)
         patch.setattr(run, "save", save_and_stop)
         for _ in range(3):
             with pytest.raises(KeyboardInterrupt):
@@ -59,7 +50,7 @@ def test_nothing_is_overwritten(arm_data, tmp_path):
     assert train(arm_data, tmp_path / "run") == checkpoint
     for out, options, cause in (
         (tmp_path / "run", {"steps": 9}, "steps was 6, now 9"),
-        (tmp_path / "run", {"holdout": 0}, "data was 18 episodes"),
+        (tmp_path / "run", {"holdout": 0}, "holdout was not set"),
         (checkpoint, {}, "holds something else"),
         (arm_data / "run", {}, "inside the dataset"),
         (tmp_path / "new", {"model": "rldx-tny"}, "rldx-tiny"),
@@ -81,7 +72,7 @@ def test_nan_in_a_recording_is_found_before_training(tmp_path):
     broken = arm_recording(1)
     broken.state["hand"][4] = np.nan
     write_dataset(tmp_path / "data", ARM, [arm_recording(0), broken])
-    with pytest.raises(deft.DeftError, match=r"observation.state\[3\] at step 4 of episode 1"):
+    with pytest.raises(deft.DeftError, match=r"state hand\[0\].*episode 1.*step 4"):
         train(tmp_path / "data", tmp_path / "run", holdout=0)
     assert not (tmp_path / "run").exists()
 
@@ -117,12 +108,3 @@ def test_muon_keeps_directions_and_levels_their_sizes():
     u, _, v = torch.linalg.svd(matrices, full_matrices=False)
     sizes = u.mT @ orthogonalize(matrices) @ v.mT
     torch.testing.assert_close(sizes, 0.9 * torch.eye(16).expand_as(sizes), atol=0.3, rtol=0)
-
-
-def test_frames_of_a_window_shift_together():
-    torch.manual_seed(0)
-    images = torch.zeros(50, 2, 20, 20, 3, dtype=torch.uint8)
-    images[:, :, 10, 10] = 1
-    places = shift_images(images, 0.1)[..., 0].nonzero()[:, 2:].view(50, 2, 2)
-    assert torch.equal(places[:, 0], places[:, 1])
-    assert places.unique().tolist() == [8, 9, 10, 11, 12]

@@ -5,25 +5,33 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from deft.cli import bench, collect, demo, evaluate, train
+from deft.cli import bench, collect, data, demo, evaluate, share, train
 from deft.errors import DeftError
 
-COMMANDS: dict[str, Callable[..., None]] = {
+COMMANDS: dict[str, Callable[..., int | None]] = {
     "demo": demo.main,
     "collect": collect.main,
+    "data check": data.check,
+    "data view": data.view,
+    "data import": data.import_hdf5,
     "train": train.main,
     "eval": evaluate.main,
     "bench": bench.main,
+    "export": share.export,
+    "push": share.push,
 }
 
 
 def main(args: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if args is None else args)
+    if " ".join(words[:2]) in COMMANDS:
+        words[:2] = [" ".join(words[:2])]
     try:
-        tyro.extras.subcommand_cli_from_dict(
+        status = tyro.extras.subcommand_cli_from_dict(
             COMMANDS,
             prog="deft",
             description="Train, adapt and serve vision-language-action robot policies.",
-            args=args,
+            args=words,
             config=(tyro.conf.FlagCreatePairsOff, tyro.conf.DisallowNone),
         )
     except (DeftError, OSError) as error:
@@ -32,4 +40,4 @@ def main(args: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("deft: stopped. Training goes on from its last checkpoint when you repeat the command.", file=sys.stderr)
         return 130
-    return 0
+    return status or 0

@@ -1,3 +1,7 @@
+import itertools
+import os
+from pathlib import Path
+
 import deft
 from deft.cli.output import print_json, print_scores, print_table
 from deft.errors import require
@@ -17,6 +21,7 @@ def main(
     episodes: int | None = None,
     seed: int = 0,
     replan: int | None = None,
+    plot: Path | None = None,
     robot: str | None = None,
     device: str | None = None,
     dtype: str | None = None,
@@ -31,6 +36,7 @@ def main(
         episodes: By default 50 of a task, or all of a recording.
         seed: Decides the start states and the noise.
         replan: Steps between plans on a task. By default half a chunk.
+        plot: Where to draw predicted against recorded actions. By default a new file in a run's folder.
         robot: Which robot, if the checkpoint knows several.
         device: By default the GPU, if there is one.
         dtype: float32, bfloat16 or fp8.
@@ -43,7 +49,9 @@ def main(
         score = deft.evaluate_task(policy, task, 50 if episodes is None else episodes, seed, replan)
         print_json(score) if json else print_scores([score])
         return
-    found = deft.evaluate_data(checkpoint, data or "", episodes, seed, robot=robot, device=device, dtype=dtype)
+    if not plot and Path(checkpoint, "run.json").exists() and os.access(checkpoint, os.W_OK):
+        plot = next(path for i in itertools.count(1) if not (path := Path(checkpoint, f"actions-{i}.png")).exists())
+    found = deft.evaluate_data(checkpoint, data or "", episodes, seed, plot, robot=robot, device=device, dtype=dtype)
     if json:
         print_json(found)
         return
@@ -52,3 +60,5 @@ def main(
     print(f"Episodes: {len(found.episodes)}, with {found.chunks} chunks. {PROVENANCE[found.unseen]}")
     if found.interval:
         print("95% interval of the policy's error: {:.4g} to {:.4g}".format(*found.interval))
+    if plot:
+        print(f"Predicted against recorded actions: {plot}")

@@ -1,36 +1,46 @@
+from dataclasses import fields, make_dataclass
 from pathlib import Path
+from typing import Annotated, Any
+
+import tyro
 
 import deft
+from deft.train.recipe import Recipe
+
+
+def _flag(spec: Any) -> tuple[str, Any, bool | None]:
+    """Each setting of a recipe as an option that overrides it, if it is given."""
+    if spec.type is bool and spec.default:
+        return f"no_{spec.name}", Annotated[bool, tyro.conf.arg(help=f"Do not {spec.metadata['help'].lower()}")], False
+    kind, unset = (bool, False) if spec.type is bool else (spec.type | None, None)
+    return spec.name, Annotated[kind, tyro.conf.arg(help=spec.metadata["help"], help_behavior_hint="")], unset
+
+
+Settings: Any = make_dataclass("Settings", [_flag(spec) for spec in fields(Recipe) if spec.metadata])
 
 
 def main(
     model: str,
     data: list[str],
     out: Path,
-    steps: int | None = None,
-    minutes: float | None = None,
-    modules: tuple[str, ...] = (),
-    robot: Path | None = None,
-    batch_size: int | None = None,
-    learning_rate: float | None = None,
-    holdout: float = 0.1,
-    seed: int = 0,
+    settings: tyro.conf.OmitArgPrefixes[Settings],
+    recipe: str | None = None,
+    robot: tuple[str, ...] = (),
     device: str | None = None,
 ) -> None:
     """Train a policy on recordings. The same command again resumes.
 
     Args:
-        model: A preset (rldx-tiny, rldx-1), or a checkpoint to fine-tune: a folder or a Hub id.
-        data: LeRobot datasets of one robot: folders or Hub ids.
+        model: A preset (rldx-tiny, rldx-small, rldx-2b, rldx-1), or the folder or Hub id of a checkpoint, a Qwen3-VL
+            or a SmolVLM.
+        data: LeRobot datasets: folders or Hub ids.
         out: The run's folder.
-        steps: How many steps to train. The default depends on the model.
-        minutes: How long to train, in place of --steps.
-        modules: Any of motion, memory and physics, to add to a preset.
-        robot: A TOML file that overrides what is inferred about the robot.
-        batch_size: The default depends on the model.
-        learning_rate: The default depends on the model.
-        holdout: The share of episodes kept back for `deft eval --data`.
-        seed: Decides the first weights, the order of samples and the held-out episodes.
+        settings: These override the recipe.
+        recipe: One of small, finetune, lora, midtrain and pretrain, or a TOML file. By default small or finetune,
+            by the model's size.
+        robot: A TOML file that overrides what is inferred about the robot; or one for each dataset, with - for none.
         device: By default the GPU, if there is one.
     """
-    print(f"Saved {deft.train_policy(**locals())}")
+    given = {name: value for name, value in vars(settings).items() if value is not False}
+    overrides = {name.removeprefix("no_"): False if name.startswith("no_") else value for name, value in given.items()}
+    print(f"Saved {deft.train_policy(model, data, out, recipe=recipe, robot=robot, device=device, **overrides)}")

@@ -5,17 +5,19 @@ import re
 import tomllib
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from deft.data.lerobot import LeRobotFiles, Rows
-from deft.errors import require, require_choice
+from deft.data.lerobot import LeRobotFiles
+from deft.data.tables import Rows
+from deft.errors import DeftError, require, require_choice
 from deft.files import parse, reading
-from deft.robot.robot import ActionGroup, Camera, Group, Robot
+from deft.robot.robot import ActionGroup, Camera, Group, Robot, RotationForm
 
 COLUMNS = {"state": ("observation.state", "state"), "action": ("action", "actions")}
-SENSES = {"torque": r"effort|torque|force|wrench", "tactile": r"tactile|touch"}
+SENSES = {"tactile": r"(?i)tactile|touch", "torque": r"(?i)^(?!.*(tactile|touch)).*(effort|torque|force|wrench)"}
+SAMPLED_EPISODES = 16
 DELTA_LABEL = r"(?i)(^|[._\W])(vel|velocity|delta|d[xyz]|d(roll|pitch|yaw))($|[._\W\d])"
 
 
@@ -28,7 +30,7 @@ class Slice:
     end: int | None = None
     delta: bool = False
     relative_to: str | None = None
-    rotation: Literal["rot6d", "rotvec"] | None = None
+    rotation: RotationForm | None = None
 
 
 @dataclass(frozen=True)
@@ -63,21 +65,19 @@ class Layout:
 
 
 def describe(files: LeRobotFiles, episodes: list[Rows], layout: Layout) -> Robot:
-    first = episodes[0]
+    """Judges by the first episode, and by a few more whether actions follow the state."""
+    first, episodes = episodes[0], episodes[:: -(-len(episodes) // SAMPLED_EPISODES)]
     with reading(f"the description in {files.root / 'meta'}"):
         state = _groups(files, first, "state", layout.state or _slices(files, "state") or {"state": Slice()})
         slices = layout.action or _slices(files, "action") or _split_deltas(files, first)
         groups = _groups(files, first, "action", slices)
         action = [ActionGroup(*vars(group).values(), *_meaning(slices[group.name])) for group in groups]
-        physics = _groups(files, first, "physics", _senses(files, first) if layout.physics is None else layout.physics)
-        for group, episode in itertools.product((*state, *action, *physics), episodes):
-            require(
-                group.column in episode.columns and values(episode, group).shape[1] == group.width,
-                f"Episode {episode.index} in {episode.file} lacks numbers of {group.column}.",
-            )
+        physics = _groups(
+            files, first, "physics", _senses(files, first, state) if layout.physics is None else layout.physics
+        )
         return Robot(
             layout.name or files.info.get("robot_type") or "robot",
-            _cameras(files, first, layout.cameras),
+            _cameras(files, episodes, layout.cameras),
             state,
             tuple(action if layout.action else (_anchor(group, state, episodes) for group in action)),
             physics,
@@ -86,7 +86,11 @@ def describe(files: LeRobotFiles, episodes: list[Rows], layout: Layout) -> Robot
 
 
 def values(episode: Rows, group: Group) -> np.ndarray:  # [T, d]
-    return episode.columns[group.column or ""][:, group.start : group.start + group.width]
+    found = episode.column(group.column or "")[:, group.start : group.start + group.width]
+    require(
+        found.shape[1] == group.width, f"Episode {episode.index} in {episode.file} lacks numbers of {group.column}."
+    )
+    return found
 
 
 def _meaning(source: Slice | ActionGroup) -> tuple[Any, ...]:
@@ -94,15 +98,15 @@ def _meaning(source: Slice | ActionGroup) -> tuple[Any, ...]:
 
 
 def _groups(files: LeRobotFiles, episode: Rows, kind: str, slices: dict[str, Slice]) -> tuple[Group, ...]:
-    groups = []
+    groups, columns = [], episode.numeric_columns()
     for name, part in slices.items():
-        column = part.column or next((c for c in COLUMNS.get(kind, ()) if c in episode.columns), kind)
+        column = part.column or next((c for c in COLUMNS.get(kind, ()) if c in columns), kind)
         require(
-            column in episode.columns,
-            f"{files.root} has no column {column!r} of equally long rows for {kind} {name!r}. "
-            f"Name one in a robot file: {', '.join(episode.columns)}.",
+            column in columns,
+            f"{files.root} has no column {column!r} of numbers for {kind} {name!r}. "
+            f"Name one in a robot file: {', '.join(columns)}.",
         )
-        width = episode.columns[column].shape[1]
+        width = episode.column(column).shape[1]
         end = width if part.end is None else part.end
         require(0 <= part.start < end <= width, f"The {kind} {name!r} takes {part.start}:{end} of {width} in {column}.")
         labels = _labels(files.features.get(column, {}).get("names"))
@@ -150,22 +154,36 @@ def _anchor(group: ActionGroup, state: tuple[Group, ...], episodes: list[Rows]) 
     twin = next((s for s in state if s.name == {"action": "state"}.get(group.name, group.name)), None)
     if group.delta or not twin or twin.width != group.width:
         return group
-    targets, reached = (np.concatenate([values(e, g) for e in episodes], dtype=float) for g in (group, twin))
-    follows = np.abs(targets - reached).mean() < np.abs(targets - targets.mean(0)).mean()
+    pairs = np.concatenate([np.stack([values(e, group), values(e, twin)], 1) for e in episodes], dtype=float)
+    targets, reached = pairs[np.isfinite(pairs).all((1, 2))].transpose(1, 0, 2)
+    follows = np.abs(targets - reached).sum() < np.abs(targets - targets.sum(0) / max(1, len(targets))).sum()
     return replace(group, relative_to=twin.name) if follows else group
 
 
-def _senses(files: LeRobotFiles, episode: Rows) -> dict[str, Slice]:
-    found = {}
+def _senses(files: LeRobotFiles, episode: Rows, state: tuple[Group, ...]) -> dict[str, Slice]:
+    """As `modality.json` states them; or else columns, state groups and runs of state labels that are named so."""
+    found: dict[str, Slice] = {}
     for sense, pattern in SENSES.items():
-        columns = [key for key in episode.columns if key.startswith("observation.") and re.search(pattern, key)]
-        stated = _slices(files, sense)
-        for name, part in (stated or {key.split(".", 1)[1]: Slice(key) for key in columns}).items():
+        named = {
+            key.removeprefix("observation."): Slice(key)
+            for key in episode.numeric_columns()
+            if key.startswith("observation.") and re.search(pattern, key) and key not in {g.column for g in state}
+        }
+        for group in state:
+            start, names = group.start, [f"{group.name} {label}" for label in group.labels or [""] * group.width]
+            for is_sensed, run in itertools.groupby(bool(re.search(pattern, name)) for name in names):
+                end = start + len(list(run))
+                if is_sensed:
+                    named[f"{group.name}_{start:02}" if group.name in named else group.name] = Slice(
+                        group.column, start, end
+                    )
+                start = end
+        for name, part in sorted((_slices(files, sense) or named).items()):
             found[f"{sense}.{name}"] = replace(part, column=part.column or f"observation.{sense}")
     return found
 
 
-def _cameras(files: LeRobotFiles, episode: Rows, named: dict[str, str] | None) -> tuple[Camera, ...]:
+def _cameras(files: LeRobotFiles, episodes: list[Rows], named: dict[str, str] | None) -> tuple[Camera, ...]:
     columns = [key for key, feature in files.features.items() if _is_colour(key, feature)]
     if named is None and "video" in files.modality:
         stated = files.modality["video"].items()
@@ -175,9 +193,19 @@ def _cameras(files: LeRobotFiles, episode: Rows, named: dict[str, str] | None) -
     cameras = []
     for name, column in named.items():
         require_choice(f"camera column in {files.root}:", column, columns)
-        height, width, _ = next(episode.pictures(column)).shape  # the declared shape is often wrong
-        cameras.append(Camera(name, (height, width), column))
+        cameras.append(Camera(name, _picture_size(episodes, column), column))
     return tuple(cameras)
+
+
+def _picture_size(episodes: list[Rows], column: str) -> tuple[int, int]:
+    """Of the first picture that decodes. The declared shape is often wrong."""
+    for episode in episodes:
+        try:
+            height, width, _ = next(episode.pictures(column, np.zeros(1, int))).shape
+            return height, width
+        except DeftError as error:
+            failure = error
+    raise failure
 
 
 def _is_colour(key: str, feature: dict[str, Any]) -> bool:

@@ -1,119 +1,113 @@
-"""Training samples: moments of a recording, as a policy would have seen them."""
+"""Training samples: shuffled moments of a recording, as a policy would have seen them."""
 
-import math
-import shutil
-import tempfile
-from collections.abc import Iterable, Sequence
+import functools
+import itertools
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 
-from deft.data.dataset import Episode
-from deft.errors import require
-from deft.progress import progress
+from deft.data.frames import CachedFrames, DecodedFrames, bytes_per_step
+from deft.data.steps import Moments, Steps
 from deft.robot.images import ImageRule
-from deft.robot.poses import to_offset
-from deft.robot.robot import Robot
-from deft.robot.scaling import Scale, Scaling, Signals
+from deft.robot.scaling import Signals
 from deft.robot.window import Samples, Window
 
-DECODERS = 8
+SEGMENT = 64  # consecutive moments that are decoded together
 
 
-class Steps:
-    """The numbers of many episodes, end to end."""
-
-    def __init__(self, episodes: Sequence[Episode], robot: Robot) -> None:
-        for episode in episodes:
-            episode.require_finite()
-        self.episodes, self.robot = episodes, robot
-        self.state = _join(episode.state for episode in episodes)
-        self.action = _join(episode.action for episode in episodes)
-        self.physics = _join(episode.physics for episode in episodes) if robot.physics else {}
-        self.instructions = [text for episode in episodes for text in episode.instructions]
-        lengths = np.array([len(episode) for episode in episodes])
-        self.starts = lengths.cumsum() - lengths
-        self._first, self._last = self.starts.repeat(lengths), (self.starts + lengths - 1).repeat(lengths)
-
-    def __len__(self) -> int:
-        return len(self.instructions)
-
-    def around(self, rows: np.ndarray, offsets: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:  # [...] -> [..., n]
-        """Rows at these offsets, kept inside each episode, and which of them did not need to be."""
-        wanted = rows[..., None] + np.array(offsets, int)
-        found = wanted.clip(self._first[rows, None], self._last[rows, None])
-        return found, found == wanted
-
-    def fit_scaling(self, horizon: int) -> Scaling:
-        """Statistics of these very steps, after the action transform. Stored ones are never used."""
-        action, limits = {}, {}
-        for group in self.robot.action:
-            targets = self.action[group.name]
-            if not group.relative_to:
-                action[group.name] = Scale.fit(targets)
-                continue
-            ahead = (targets[self.around(np.arange(len(self)), [i])[0][:, 0]] for i in range(horizon))
-            action[group.name] = Scale.stack(
-                [Scale.fit(to_offset(group, x, self.state[group.relative_to])) for x in ahead]
-            )
-            if not group.rotation:
-                limits[group.name] = np.array([targets.min(0), targets.max(0)], float)
-        state, physics = ({name: Scale.fit(x) for name, x in groups.items()} for groups in (self.state, self.physics))
-        return Scaling(self.robot, state, action, physics, limits=limits)
+def frames_needed(steps: Steps, window: Window, rows: np.ndarray) -> np.ndarray:  # [B] -> [B, K, F]
+    return steps.around(steps.around(rows, window.memory)[0], window.frames)[0]
 
 
-class Windows:
-    """Each picture is decoded and resized once, into a file under `scratch` that vanishes with this object."""
+def gather(steps: Steps, window: Window, rows: np.ndarray, images: dict[str, np.ndarray]) -> Samples:
+    """`images` are those of `frames_needed`."""
+    chunk, chunk_valid = steps.around(rows, range(window.horizon))
+    touch, touch_valid = steps.around(rows, window.physics + window.physics_future)
+    return Samples(
+        images,
+        steps.instructions(steps.around(rows, window.memory)[0]),
+        _take(steps.state, rows),
+        _take(steps.action, chunk),
+        chunk_valid,
+        _take(steps.physics, touch),
+        touch_valid[:, len(window.physics) :],
+    )
 
-    def __init__(self, steps: Steps, window: Window, rule: ImageRule, scratch: Path) -> None:
-        self.steps, self.window = steps, window
-        shapes = {
-            camera.name: (len(steps), *rule.size(*camera.size), 3) for camera in steps.robot.cameras if camera.size
-        }
-        needed, free = sum(map(math.prod, shapes.values())), shutil.disk_usage(scratch).free
-        require(
-            needed < free, f"The resized frames need {needed / 1e9:.1f} GB, and {scratch} has {free / 1e9:.1f} free."
+
+def gather_once(steps: Steps, window: Window, rule: ImageRule, rows: np.ndarray) -> Samples:
+    needed = frames_needed(steps, window, rows)
+    return gather(steps, window, rows, DecodedFrames(steps, rule, np.unique(needed)).take(needed))
+
+
+class Shuffled:
+    """Every moment once an epoch, in an order that follows from the seed alone, with frames from the cache."""
+
+    def __init__(self, moments: Moments, window: Window, rule: ImageRule, seed: int, cache_bytes: float) -> None:
+        self._moments, self._window, steps = moments, window, moments.steps
+        self._frames = CachedFrames(steps, rule, cache_bytes) if steps.robot.cameras else None
+        self._order = functools.lru_cache(1)(
+            lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(moments))
         )
-        self._images: dict[str, np.ndarray] = {}
-        for name, shape in shapes.items():
-            with tempfile.TemporaryFile(dir=scratch) as file:
-                self._images[name] = np.asarray(np.memmap(file, np.uint8, "w+", shape=shape))
 
-        def decode(episode: Episode, start: int) -> int:
-            for name, images in self._images.items():
-                for row, frame in enumerate(map(rule.apply, episode.frames(name)), start):
-                    require(
-                        frame.shape == images.shape[1:], f"Camera {name!r} changes shape in episode {episode.index}."
-                    )
-                    images[row] = frame
-            return start + len(episode)
+    def take(self, position: int, count: int, rank: int = 0, ranks: int = 1) -> tuple[np.ndarray, Samples]:
+        """This rank's share of the `count` moments from `position` on: their rows, and their samples."""
+        share, size, steps = count // ranks, len(self._moments), self._moments.steps
+        places = range(position + rank * share, position + (rank + 1) * share)
+        rows = self._moments[np.array([self._order(place // size)[place % size] for place in places])]
+        images = self._frames.take(frames_needed(steps, self._window, rows)) if self._frames else {}
+        return rows, gather(steps, self._window, rows, images)
 
-        with progress("Decoding frames", len(steps)) as report, ThreadPoolExecutor(DECODERS) as pool:
-            for done in pool.map(decode, steps.episodes, steps.starts):
-                report(done)
 
-    def gather(self, rows: np.ndarray) -> Samples:
-        steps, window = self.steps, self.window
-        moments, _ = steps.around(rows, window.memory)
-        frames, _ = steps.around(moments, window.frames)
-        chunk, chunk_valid = steps.around(rows, range(window.horizon))
-        touch, touch_valid = steps.around(rows, window.physics + window.physics_future)
-        return Samples(
-            _take(self._images, frames),
-            [steps.instructions[row] for row in moments.flat],
-            _take(steps.state, rows),
-            _take(steps.action, chunk),
-            chunk_valid,
-            _take(steps.physics, touch),
-            touch_valid[:, len(window.physics) :],
+class Streamed:
+    """For data too large to cache. Random segments are decoded a block at a time, and shuffled within the block.
+
+    Each rank has segments of its own, so the order depends on the number of ranks too.
+    """
+
+    def __init__(self, moments: Moments, window: Window, rule: ImageRule, seed: int, buffer_bytes: float) -> None:
+        self._steps, self._window, self._rule, self._seed = moments.steps, window, rule, seed
+        spans = zip(moments.starts, moments.ends, strict=True)
+        self._segments = np.array(
+            [(i, min(i + SEGMENT, end)) for start, end in spans for i in range(start, end, SEGMENT)]
         )
+        segment_bytes = (SEGMENT + window.reach) * bytes_per_step(moments.steps, rule)
+        self._per_block = max(2, int(buffer_bytes / 2 / max(segment_bytes, 1)))  # one block in use, one on its way
+        self._samples: Iterator[tuple[int, dict[str, np.ndarray]]] = iter(())
+        self._next: tuple[int, int, int] | None = None
+
+    def take(self, position: int, count: int, rank: int = 0, ranks: int = 1) -> tuple[np.ndarray, Samples]:
+        if self._next != (position, rank, ranks):
+            self._samples = self._stream(position // ranks, rank, ranks)
+        self._next = position + count, rank, ranks
+        taken, pictures = zip(*itertools.islice(self._samples, count // ranks), strict=True)
+        rows, images = np.array(taken), {name: np.stack([each[name] for each in pictures]) for name in pictures[0]}
+        return rows, gather(self._steps, self._window, rows, images)
+
+    def _stream(self, skip: int, rank: int, ranks: int) -> Iterator[tuple[int, dict[str, np.ndarray]]]:
+        def decode(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, DecodedFrames]:
+            needed = frames_needed(self._steps, self._window, rows)
+            return rows, needed, DecodedFrames(self._steps, self._rule, np.unique(needed))
+
+        blocks, worker = self._blocks(skip, rank, ranks), ThreadPoolExecutor(1)
+        coming = worker.submit(decode, next(blocks))
+        while True:
+            rows, needed, frames = coming.result()
+            coming = worker.submit(decode, next(blocks))
+            yield from zip(rows, map(frames.take, needed), strict=True)
+            del frames
+
+    def _blocks(self, skip: int, rank: int, ranks: int) -> Iterator[np.ndarray]:
+        for epoch in itertools.count():
+            order = np.random.default_rng([self._seed, epoch]).permutation(self._segments)
+            own = order[rank % len(order) :: ranks]
+            for number, block in enumerate(np.array_split(own, -(-len(own) // self._per_block))):
+                size = int(np.diff(block).sum())
+                if skip < size:
+                    rows = np.concatenate([np.arange(*segment) for segment in block])
+                    yield np.random.default_rng([self._seed, epoch, rank, number]).permutation(rows)[skip:]
+                skip = max(0, skip - size)
 
 
 def _take(signals: Signals, rows: np.ndarray) -> dict[str, np.ndarray]:
     return {name: values[rows] for name, values in signals.items()}
-
-
-def _join(episodes: Iterable[Signals]) -> dict[str, np.ndarray]:
-    parts = list(episodes)
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,8 @@ class Recording:
     images: Signals  # uint8 [T, h, w, 3]
     state: Signals  # [T, d]
     action: Signals
+    columns: Signals = field(default_factory=dict)
+    """Anything else, by column name: numbers [T] or [T, ...], or text [T]. `Episode.column` reads it back."""
 
 
 def write_dataset(folder: Path, robot: Robot, recordings: Iterable[Recording]) -> None:
@@ -47,14 +49,15 @@ def write_dataset(folder: Path, robot: Robot, recordings: Iterable[Recording]) -
         tasks: dict[str, int] = {}
         entries: list[dict[str, Any]] = []
         pending: list[pa.Table] = []
-        numbers, frames, files = [], 0, 0
+        numbers, frames, files, others = [], 0, 0, {}
         for recording in recordings:
             if sum(table.nbytes for table in pending) > FILE_MEGABYTES * 1e6:
                 _write(root / DATA_PATH.format(**_place(files)), pending)
                 pending, files = [], files + 1
             table = _table(robot, recording, len(entries), frames, tasks.setdefault(recording.instruction, len(tasks)))
             pending.append(table)
-            numbers.append(table.select(["observation.state", "action"]))
+            others = {name: _feature(np.asarray(values)) for name, values in recording.columns.items()}
+            numbers.append(_vectors(robot, recording))
             entries.append(
                 {"episode_index": len(entries), "tasks": [recording.instruction], "length": len(table)}
                 | {"dataset_from_index": frames, "dataset_to_index": (frames := frames + len(table))}
@@ -66,9 +69,9 @@ def write_dataset(folder: Path, robot: Robot, recordings: Iterable[Recording]) -
         _write(root / "meta/episodes/chunk-000/file-000.parquet", [pa.Table.from_pylist(entries)])
         task_table = pa.table({"task_index": list(tasks.values()), "task": list(tasks)})
         _write(root / "meta/tasks.parquet", [task_table.replace_schema_metadata({"pandas": json.dumps(PANDAS_INDEX)})])
-        write_json(root / "meta/info.json", _info(robot, len(entries), frames, len(tasks)))
+        write_json(root / "meta/info.json", _info(robot, len(entries), frames, len(tasks), others))
         write_json(root / "meta/modality.json", {"state": _slices(robot.state), "action": _slices(robot.action)})
-        write_json(root / "meta/stats.json", _statistics(pa.concat_tables(numbers)))
+        write_json(root / "meta/stats.json", _statistics(numbers))
 
 
 def _place(file: int) -> dict[str, int]:
@@ -82,15 +85,16 @@ def _write(path: Path, tables: list[pa.Table]) -> None:
             writer.write_table(table)
 
 
-def _table(robot: Robot, recording: Recording, episode: int, first: int, task: int) -> pa.Table:
-    def vectors(groups: tuple[Group, ...], signals: Signals) -> pa.Array:
-        joined = np.concatenate([signals[group.name] for group in groups], 1, dtype=np.float32)
-        return pa.FixedSizeListArray.from_arrays(joined.ravel(), joined.shape[1])
-
-    columns = {
-        "observation.state": vectors(robot.state, recording.state),
-        "action": vectors(robot.action, recording.action),
+def _vectors(robot: Robot, recording: Recording) -> dict[str, np.ndarray]:
+    parts = {"observation.state": (robot.state, recording.state), "action": (robot.action, recording.action)}
+    return {
+        column: np.concatenate([signals[group.name] for group in groups], 1, dtype=np.float32)
+        for column, (groups, signals) in parts.items()
     }
+
+
+def _table(robot: Robot, recording: Recording, episode: int, first: int, task: int) -> pa.Table:
+    columns = {name: _nested(values) for name, values in _vectors(robot, recording).items()}
     steps = np.arange(len(columns["action"]))
     for name in robot.camera_names:
         encoded = [{"bytes": cv2.imencode(".png", image[..., ::-1])[1].tobytes()} for image in recording.images[name]]
@@ -99,10 +103,24 @@ def _table(robot: Robot, recording: Recording, episode: int, first: int, task: i
         )
     counters = steps, np.full_like(steps, episode), first + steps, np.full_like(steps, task)
     columns["timestamp"] = (steps / (robot.fps or 1)).astype(np.float32)
+    columns |= {name: _nested(np.asarray(values)) for name, values in recording.columns.items()}
     return pa.table(columns | dict(zip(COUNTERS, counters, strict=True)))
 
 
-def _info(robot: Robot, episodes: int, frames: int, tasks: int) -> dict[str, Any]:
+def _nested(values: np.ndarray) -> pa.Array:
+    """LeRobot stores one number as a scalar, and more as nested lists."""
+    array = pa.array(values.ravel())
+    for size in reversed(values.shape[1:]) if values.size > len(values) else ():
+        array = pa.FixedSizeListArray.from_arrays(array, size)
+    return array
+
+
+def _feature(values: np.ndarray) -> dict[str, Any]:
+    kind = "string" if values.dtype.kind in "UO" else values.dtype.name
+    return {"dtype": kind, "shape": list(values.shape[1:]) if values.size > len(values) else [1], "names": None}
+
+
+def _info(robot: Robot, episodes: int, frames: int, tasks: int, others: dict[str, Any]) -> dict[str, Any]:
     def vector(groups: tuple[Group, ...]) -> dict[str, Any]:
         names = [label for g in groups for label in g.labels or (f"{g.name}_{i}" for i in range(g.width))]
         return {"dtype": "float32", "shape": [len(names)], "names": names}
@@ -116,7 +134,7 @@ def _info(robot: Robot, episodes: int, frames: int, tasks: int) -> dict[str, Any
     return {
         "codebase_version": "v3.0",
         "robot_type": robot.name,
-        "fps": robot.fps,
+        "fps": int(robot.fps) if robot.fps and robot.fps % 1 == 0 else robot.fps,
         "total_episodes": episodes,
         "total_frames": frames,
         "total_tasks": tasks,
@@ -125,7 +143,7 @@ def _info(robot: Robot, episodes: int, frames: int, tasks: int) -> dict[str, Any
         "splits": {"train": f"0:{episodes}"},
         "data_path": DATA_PATH,
         "video_path": None,
-        "features": features,
+        "features": features | others,
     }
 
 
@@ -137,10 +155,10 @@ def _slices(groups: tuple[Group, ...]) -> dict[str, Any]:
     }
 
 
-def _statistics(table: pa.Table) -> dict[str, Any]:
+def _statistics(episodes: list[dict[str, np.ndarray]]) -> dict[str, Any]:
     content = {}
-    for name in table.column_names:
-        x = table[name].combine_chunks().flatten().to_numpy().reshape(len(table), -1).astype(float)
+    for name in episodes[0]:
+        x = np.concatenate([episode[name] for episode in episodes], dtype=float)
         found = {"min": x.min(0), "max": x.max(0), "mean": x.mean(0), "std": x.std(0), "count": np.array([len(x)])}
         found |= {f"q{percent:02}": np.percentile(x, percent, axis=0) for percent in (1, 10, 50, 90, 99)}
         content[name] = {key: value.tolist() for key, value in found.items()}

@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,14 @@ from deft.errors import require
 from deft.evaluate.stages import Stage, time_stages
 from deft.evaluate.timing import Budget, Timing, timed
 from deft.models.rldx.config import RLDXConfig
-from deft.models.rldx.presets import find_preset, new_model, with_modules
+from deft.models.rldx.model import Model
+from deft.models.rldx.network import RLDX
+from deft.models.rldx.presets import PRETRAINED, find_preset, new_tokenizer, with_horizon, with_modules, with_room
 from deft.nn.weights import fill
 from deft.progress import progress
 from deft.robot.robot import ActionGroup, Camera, Group, Robot
 from deft.robot.scaling import Scale, Scaling
+from deft.runtime.checkpoint import open_checkpoint
 from deft.runtime.devices import DTYPES, choose_device, choose_dtype, staging_device
 from deft.runtime.policy import Policy, load
 
@@ -72,6 +75,8 @@ def bench(
     require(min(cameras, sessions, calls, seconds) > 0, "Cameras, sessions, calls and seconds must all be positive.")
     began, budget = time.perf_counter(), Budget(calls, seconds)
     config = model if isinstance(model, RLDXConfig) else find_preset(model)
+    if isinstance(model, str) and model in PRETRAINED:
+        config = open_checkpoint(PRETRAINED[model], or_vlm=True).config(None)
     require(config or not (horizon or modules), "A checkpoint's horizon and modules are fixed. Give them for a preset.")
     if config:
         policy = random_policy(config, [size] * cameras, horizon, modules, device, dtype)
@@ -125,17 +130,14 @@ def random_policy(
     """For timing alone: a made-up robot, and weights that were never trained."""
     where = choose_device(device)
     dtype = choose_dtype(dtype, where)
-    if horizon is not None:
-        action = replace(config.action, horizon=horizon, positions=max(config.action.positions, horizon))
-        config = replace(config, action=action)
-    config = with_modules(config, modules, JOINTS)
+    config = with_modules(with_horizon(config, horizon), modules, JOINTS)
     cameras = tuple(Camera(f"camera{i}", size) for i, size in enumerate(sizes))
     physics = (Group("torque.joints", JOINTS),) if config.physics else ()
     robot = Robot("random", cameras, (Group("joints", JOINTS),), (ActionGroup("joints", JOINTS),), physics)
     unit = Scale.between(-np.ones(JOINTS), np.ones(JOINTS))
     scaling = Scaling(robot, {"joints": unit}, {"joints": unit}, {group.name: unit for group in physics})
     with torch.device("meta"):
-        model = new_model(config, scaling, [INSTRUCTION])
+        model = Model(RLDX(with_room(config, [scaling])), new_tokenizer(config, [INSTRUCTION]), scaling)
     shapes = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
     # Drawing billions of numbers takes longer than all the rest, so each matrix repeats a random stretch.
     stretch = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))).to(where, DTYPES[dtype])
@@ -146,7 +148,7 @@ def random_policy(
             stretch.repeat(math.ceil(count / len(stretch)))[:count].view(shape) if len(shape) > 1 else torch.ones(shape)
         )
 
-    fill(model.network, random, "random weights", staging_device(where, dtype), DTYPES[dtype])
+    fill(model.network.to(DTYPES[dtype]), random, "random weights", staging_device(where, dtype))
     return Policy(model, where, dtype)
 
 

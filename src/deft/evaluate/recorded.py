@@ -10,10 +10,11 @@ import numpy as np
 from deft.data.dataset import Episode, open_dataset
 from deft.errors import require
 from deft.evaluate.intervals import around_mean
+from deft.evaluate.plots import plot_actions
 from deft.progress import progress
 from deft.robot.robot import ActionGroup, widths
 from deft.robot.scaling import Signals
-from deft.runtime.checkpoint import find_checkpoint, trained_on
+from deft.runtime.checkpoint import open_checkpoint
 from deft.runtime.chunk import Chunk
 from deft.runtime.policy import Policy, load
 
@@ -45,22 +46,28 @@ def evaluate_data(
     data: str | Path,
     episodes: int | None = None,
     seed: int = 0,
+    plot: str | Path | None = None,
     **loading: Any,
 ) -> DataScore:
     """Score the episodes of `data` that the checkpoint never learned from, or all if there are none.
 
-    `episodes` limits their number. Further arguments go to `load`.
+    `episodes` limits their number. `plot` names a picture to draw of the first. Further arguments go to `load`.
     """
     require(episodes is None or episodes > 0, f"Ask for at least one episode, not {episodes}.")
-    folder = find_checkpoint(checkpoint)
-    policy, learned = load(folder, **loading), set(trained_on(folder))
+    require(
+        not plot or Path(plot).suffix.lower() in (".png", ".svg", ".pdf"), f"{plot} should end in .png, .svg or .pdf."
+    )
+    policy, learned = load(checkpoint, **loading), set(open_checkpoint(checkpoint).trained_on)
     recorded = open_dataset(data, policy.robot).episodes
     unseen = [episode for episode in recorded if episode.fingerprint not in learned]
     chosen, sizes = (unseen or recorded)[:episodes], widths(policy.robot.action)
-    errors = []  # [episodes, groups, policy and hold]
+    errors: list[np.ndarray] = []  # [episodes, groups, policy and hold]
     with progress("Scoring", len(chosen)) as report:
         for episode in chosen:
-            errors.append(_score(policy, episode, seed))
+            plans = list(plan_along(policy, episode, seed))
+            if plot and not errors:
+                plot_actions(Path(plot), policy.robot, episode, plans)
+            errors.append(_score(policy, episode, plans))
             report(len(errors))
     overall = np.average(errors, axis=1, weights=list(sizes.values()))
     return DataScore(
@@ -75,7 +82,6 @@ def evaluate_data(
 
 def plan_along(policy: Policy, episode: Episode, seed: int) -> Iterator[tuple[int, Chunk]]:
     """Show the policy what the robot saw. Plans are a chunk apart, so each recorded action is predicted once."""
-    episode.require_finite()
     session, state, physics = policy.session(seed), episode.state, episode.physics
     cameras = {name: episode.frames(name) for name in policy.robot.camera_names}
     for step, instruction in enumerate(episode.instructions):
@@ -91,10 +97,11 @@ def plan_along(policy: Policy, episode: Episode, seed: int) -> Iterator[tuple[in
             yield step, session.act(observation, step)
 
 
-def _score(policy: Policy, episode: Episode, seed: int) -> np.ndarray:  # -> [groups, 2]
+def _score(policy: Policy, episode: Episode, plans: list[tuple[int, Chunk]]) -> np.ndarray:  # -> [groups, 2]
     state, truth, groups = episode.state, episode.action, policy.robot.action
+    require(all(np.isfinite(x).all() for x in truth.values()), f"The actions of episode {episode.index} hold NaN.")
     totals = np.zeros((len(groups), 2))
-    for step, chunk in plan_along(policy, episode, seed):
+    for step, chunk in plans:
         for total, group in zip(totals, groups, strict=True):
             recorded = truth[group.name][step : step + policy.window.horizon]
             held = _hold(group, _at(state, step), _at(truth, max(step - 1, 0)))

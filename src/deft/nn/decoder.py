@@ -23,7 +23,10 @@ class DecoderConfig:
     eps: float = 1e-6
     qk_norm: bool = True
     sections: tuple[int, int, int] = (0, 0, 0)
-    """How many rotary frequencies follow time, row and column. They interleave; time takes any left over."""
+    """How many rotary frequencies follow time, row and column. They interleave; time takes any left over.
+
+    With none for rows and columns, the tokens of an image count on like text.
+    """
 
     def rope(self, positions: Tensor) -> Tensor:  # [..., 3] as time, row, column; or [..., 1] -> [..., d / 2]
         count = self.head_width // 2

@@ -57,12 +57,6 @@ def mix(noise: Tensor, data: Tensor, t: Tensor) -> Tensor:  # [B, H, D], with t 
     return torch.lerp(noise, data, t[..., None])
 
 
-def masked_error(prediction: Tensor, target: Tensor, mask: Tensor) -> Tensor:
-    """The mean squared error. What `mask` leaves out is in neither the sum nor the divisor."""
-    mask = mask.expand_as(target)
-    return ((prediction.float() - target).square() * mask).sum() / (mask.sum() + 1e-6)
-
-
 def _guide(
     velocity: Velocity, xs: Sequence[Tensor], times: tuple[Tensor, Tensor], t: float, target: Tensor, weights: Tensor
 ) -> list[Tensor]:

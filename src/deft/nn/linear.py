@@ -8,6 +8,7 @@ from deft.ops.fused import to_fp8
 
 FP8_ALIGNMENT = 16
 BLOCKED_FROM = 1 << 17  # weights; below this, calling oneDNN costs more than it saves
+WIDENED_AT_ONCE = 1 << 22  # weights; a larger copy would be fresh pages from the system each time
 X86_VECTORS = ("AVX2", "AVX512")
 
 
@@ -26,7 +27,9 @@ class WidenedLinear(CompactLinear):
     """Keeps bfloat16 and multiplies in float32. On a CPU without bfloat16 instructions that is ten times quicker."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x.float(), self.weight.float(), None if self.bias is None else self.bias.float()).type_as(x)
+        wide, rows = x.float(), max(1, WIDENED_AT_ONCE // self.weight.shape[1])
+        y = torch.cat([F.linear(wide, part.float()) for part in self.weight.split(rows)], -1)
+        return (y if self.bias is None else y + self.bias).type_as(x)
 
 
 class BlockedLinear(CompactLinear):

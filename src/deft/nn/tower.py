@@ -1,9 +1,9 @@
-"""The vision tower: a transformer over each image's patches, in Qwen3-VL's form."""
+"""The vision tower: a transformer over each image's patches, in Qwen3-VL's form or in SigLIP's, as SmolVLM uses it."""
 
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from torch.nn import functional as F
 from deft.nn.layers import MLP, Norm, attend, frequencies, rotation, to_bias
 from deft.ops.fused import Projection, prepare_heads
 
-MERGE = 2  # each square of this many patches a side becomes one token
 Grids = tuple[tuple[int, int], ...]  # rows and columns of patches, for each camera
 
 
@@ -27,6 +26,10 @@ class TowerConfig:
     """Side of the square table of learned positions."""
     taps: tuple[int, ...] = ()
     """Blocks whose outputs also go to the decoder's first layers ("deepstack")."""
+    merge: int = 2
+    """Each square of this many patches a side becomes one token."""
+    form: Literal["qwen", "siglip"] = "qwen"
+    """SigLIP has no rotary positions, takes learned ones without interpolation, and merges by one linear map."""
 
 
 class TowerPlan(NamedTuple):
@@ -35,11 +38,12 @@ class TowerPlan(NamedTuple):
     grids: Grids
     rope: Tensor  # [1, T, d / 2]
     bias: Tensor | None  # [T, T]
+    cells: Tensor  # [patches of all cameras]: the row of the position table that each patch falls in
 
 
-def merge_order(x: Tensor) -> Tensor:  # [rows, columns, ...] -> [rows * columns, ...]
+def merge_order(x: Tensor, merge: int) -> Tensor:  # [rows, columns, ...] -> [rows * columns, ...]
     """List a grid so that the patches of each token are neighbours."""
-    return x.unflatten(1, (-1, MERGE)).unflatten(0, (-1, MERGE)).transpose(1, 2).flatten(0, 3)
+    return x.unflatten(1, (-1, merge)).unflatten(0, (-1, merge)).transpose(1, 2).flatten(0, 3)
 
 
 def coordinates(rows: int, columns: int) -> Tensor:  # -> [rows, columns, 2]
@@ -48,19 +52,28 @@ def coordinates(rows: int, columns: int) -> Tensor:  # -> [rows, columns, 2]
 
 @functools.cache
 def plan_tower(config: TowerConfig, grids: Grids, device: torch.device) -> TowerPlan:
-    row = grids[:1] if len(set(grids)) == 1 else grids
-    places = [merge_order(coordinates(*grid)) for grid in row]
-    angles = torch.cat(places)[..., None] * frequencies(config.width // config.heads // 4, 10_000.0)
+    side, places = config.position_grid, [merge_order(coordinates(*grid), config.merge) for grid in grids]
+    cells = torch.cat([place * side // torch.tensor(grid) for place, grid in zip(places, grids, strict=True)])
+    places = places[:1] if len(set(grids)) == 1 else places
+    angles = (
+        torch.cat(places)[..., None]
+        * frequencies(config.width // config.heads // 4, 10_000.0)
+        * (config.form == "qwen")
+    )
     bias = None
-    if len(row) > 1:
+    if len(places) > 1:
         image = torch.cat([torch.full((len(place),), i) for i, place in enumerate(places)])
         bias = to_bias(image[:, None] == image, torch.float32).to(device)
-    return TowerPlan(grids, rotation(angles.flatten(1))[None].to(device), bias)
+    return TowerPlan(
+        grids, rotation(angles.flatten(1))[None].to(device), bias, (cells[:, 0] * side + cells[:, 1]).to(device)
+    )
 
 
-def cut_patches(images: Tensor, patch: int) -> Tensor:  # [..., h, w, 3] -> [..., patches, patch * patch * 3]
+def cut_patches(
+    images: Tensor, patch: int, merge: int
+) -> Tensor:  # [..., h, w, 3] -> [..., patches, patch * patch * 3]
     *batch, height, width, _ = images.shape
-    x = images.reshape(-1, height // (MERGE * patch), MERGE, patch, width // (MERGE * patch), MERGE, patch * 3)
+    x = images.reshape(-1, height // (merge * patch), merge, patch, width // (merge * patch), merge, patch * 3)
     return x.permute(0, 1, 4, 2, 5, 3, 6).reshape(*batch, -1, patch * patch * 3)
 
 
@@ -80,13 +93,16 @@ class TowerBlock(nn.Module):
 
 
 class Merger(nn.Module):
-    def __init__(self, width: int, outputs: int, norm_joined: bool) -> None:
+    def __init__(self, config: TowerConfig, outputs: int, norm_joined: bool) -> None:
         super().__init__()
-        self.joined = width * MERGE**2
-        self.norm_width = self.joined if norm_joined else width
-        self.norm, self.mlp = Norm(self.norm_width), MLP(self.joined, self.joined, outputs, nn.GELU())
+        self.joined = joined = config.width * config.merge**2
+        self.norm_width = joined if norm_joined else config.width
+        self.norm = Norm(self.norm_width)
+        self.mlp = (
+            MLP(joined, joined, outputs, nn.GELU()) if config.form == "qwen" else nn.Linear(joined, outputs, False)
+        )
 
-    def forward(self, x: Tensor) -> Tensor:  # [B, F, patches, D] -> [B, F, patches / 4, outputs]
+    def forward(self, x: Tensor) -> Tensor:  # [B, F, patches, D] -> [B, F, tokens, outputs]
         return self.mlp(self.norm(x.view(-1, self.norm_width)).view(*x.shape[:2], -1, self.joined))
 
 
@@ -99,19 +115,21 @@ class Tower(nn.Module):
         self.patches = nn.Linear(3 * config.patch**2, config.width)
         self.positions = nn.Parameter(torch.randn(config.position_grid**2, config.width) * 0.02)
         self.blocks = nn.ModuleList(TowerBlock(config) for _ in range(config.depth))
-        self.taps = nn.ModuleList(Merger(config.width, outputs, norm_joined=True) for _ in config.taps)
-        self.merger = Merger(config.width, outputs, norm_joined=False)
+        self.taps = nn.ModuleList(Merger(config, outputs, norm_joined=True) for _ in config.taps)
+        self.merger = Merger(config, outputs, norm_joined=False)
 
     def embed(self, images: Sequence[Tensor], plan: TowerPlan) -> Tensor:
         """uint8 [B, F, h, w, 3] for each camera -> [B, F, patches, D]"""
-        pixels = torch.cat([cut_patches(image, self.config.patch) for image in images], 2)
-        table = self.positions.unflatten(0, (self.config.position_grid, -1)).permute(2, 0, 1)[None]
-        positions = {
-            grid: merge_order(F.interpolate(table, grid, mode="bilinear", align_corners=True)[0].permute(1, 2, 0))
-            for grid in dict.fromkeys(plan.grids)
+        config = self.config
+        pixels = torch.cat([cut_patches(image, config.patch, config.merge) for image in images], 2)
+        x = self.patches(pixels.float().div_(127.5).sub_(1).type_as(self.positions))
+        if config.form == "siglip":
+            return x + self.positions.index_select(0, plan.cells)
+        table = self.positions.unflatten(0, (config.position_grid, -1)).permute(2, 0, 1)[None]
+        resized = {
+            grid: F.interpolate(table, grid, mode="bilinear", align_corners=True) for grid in dict.fromkeys(plan.grids)
         }
-        x = self.patches(pixels.float().div_(127.5).sub_(1).type_as(table))
-        return x + torch.cat([positions[grid] for grid in plan.grids])
+        return x + torch.cat([merge_order(resized[grid][0].permute(1, 2, 0), config.merge) for grid in plan.grids])
 
     def begin(self, images: Sequence[Tensor], plan: TowerPlan, stop: int) -> list[Tensor]:
         """The stream after `stop` blocks, then the taps taken before the last of them."""

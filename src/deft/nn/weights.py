@@ -51,23 +51,19 @@ class TensorFiles:
         )
 
 
-def require_room(network: nn.Module, device: torch.device, bytes_each: int) -> None:
+def require_room(needed: int, device: torch.device, advice: str) -> None:
     """Refuse at once a network that would otherwise be killed for lack of memory, minutes later and without a word."""
-    needed = bytes_each * sum(parameter.numel() for parameter in network.parameters())
     room = torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else psutil.virtual_memory().total
     require(
         needed < 0.9 * room,
-        f"The model needs {needed / 1e9:.0f} GB on {device}, which has {room / 1e9:.0f} GB."
-        + " In bfloat16 it needs half." * (bytes_each == 4),
+        f"The model needs {needed / 1e9:.0f} GB on {device}, which has {room / 1e9:.0f} GB. {advice}",
     )
 
 
-def fill(
-    network: nn.Module, read: Callable[[str], Tensor], source: object, device: torch.device, dtype: torch.dtype
-) -> None:
-    """Give a network built on the meta device each of its tensors from `read(name)`."""
-    require_room(network, device, dtype.itemsize)
+def fill(network: nn.Module, read: Callable[[str], Tensor], source: object, device: torch.device) -> None:
+    """Give a network built on the meta device each of its tensors from `read(name)`, in the type that it has."""
     tensors, done = network.state_dict(), 0
+    require_room(sum(tensor.nbytes for tensor in tensors.values()), device, "A narrower dtype needs less.")
     with progress("Loading weights", sum(tensor.numel() for tensor in tensors.values())) as report:
         for name, blank in tensors.items():
             with reading(f"the weights for {name} in {source}", RuntimeError, SafetensorError):
@@ -77,7 +73,6 @@ def fill(
                 f"{source} does not match its config: {name} is {list(tensor.shape)}, expected {list(blank.shape)}.",
             )
             # A copy, so that the policy does not depend on a file that may later be replaced.
-            kind = dtype if blank.is_floating_point() else blank.dtype
-            tensors[name] = tensor.to(device, kind, copy=True, memory_format=torch.contiguous_format)
+            tensors[name] = tensor.to(device, blank.dtype, copy=True, memory_format=torch.contiguous_format)
             report(done := done + tensor.numel())
     network.load_state_dict(tensors, assign=True)

@@ -1,4 +1,4 @@
-"""The definitions. Where gradients are off and Triton is present, `kernels.py` runs in their place."""
+"""The definitions. Where no gradient is needed and Triton is present, `kernels.py` runs in their place."""
 
 import functools
 import importlib.util
@@ -24,18 +24,18 @@ class Projection(NamedTuple):
 
 def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:
     """Layer norm if `center`, else RMS norm."""
-    if kernels := _kernels_for(x):
+    if kernels := _kernels_for(x, weight, bias):
         return kernels.add_norm(x, None, weight, bias, eps, center)[1]
     if center:
         return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
-    return F.rms_norm(x, x.shape[-1:], weight, eps)
+    return F.rms_norm(x, x.shape[-1:], None if weight is None else weight.type_as(x), eps)
 
 
 def add_norm(
     x: Tensor, update: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool
 ) -> tuple[Tensor, Tensor]:
     """The residual stream after `update`, and its norm."""
-    if kernels := _kernels_for(x):
+    if kernels := _kernels_for(x, update, weight, bias):
         return kernels.add_norm(x, update, weight, bias, eps, center)
     x = x + update
     return x, norm(x, weight, bias, eps, center)
@@ -56,7 +56,7 @@ def prepare_heads(
     `rope` is complex, [B or 1, T, d / 2], and turns adjacent channels. Weights made for another pairing are
     reordered when they are loaded.
     """
-    if kernels := _kernels_for(streams[0].qkv):
+    if kernels := _kernels_for(rope, *(tensor for stream in streams for tensor in stream)):
         return kernels.prepare_heads(streams, rope, heads, kv_heads, eps)
     parts = []
     for qkv, q_weight, k_weight in streams:
@@ -81,8 +81,13 @@ def _rotate(x: Tensor, rope: Tensor) -> Tensor:
     return torch.view_as_real(pairs * rope[:, :, None]).flatten(-2)
 
 
-def _kernels_for(x: Tensor) -> ModuleType | None:
-    return None if torch.is_grad_enabled() else _kernels_on(x.device.type)
+def _kernels_for(x: Tensor, *others: Tensor | None) -> ModuleType | None:
+    """The kernels have no backward pass, so in training they serve only what is frozen."""
+    kernels = _kernels_on(x.device.type)
+    needs_gradient = (
+        kernels and torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *others))
+    )
+    return None if needs_gradient else kernels
 
 
 @functools.cache

@@ -1,46 +1,57 @@
-"""Offsets between a target and the state, for joint vectors and for poses."""
+"""Between an action group as a robot takes it and as a model learns it: offsets from the state, and rotation forms."""
 
 import numpy as np
 
+from deft.errors import require
 from deft.robot.robot import ActionGroup
 
 
-def to_offset(group: ActionGroup, target: np.ndarray, state: np.ndarray) -> np.ndarray:
-    """`target` [..., H, d] as seen from `state` [..., 1, d]."""
-    if group.rotation is None:
-        return target - state
-    return _to_vector(np.linalg.inv(_to_matrix(state)) @ _to_matrix(target), group.rotation)
+def to_learned(group: ActionGroup, target: np.ndarray, state: np.ndarray | None, six_d: bool) -> np.ndarray:
+    """`target` [..., d], as seen from `state` if the group is relative, and with a 6D rotation if asked."""
+    if group.rotation is None or (state is None and not six_d):
+        return target if state is None else target - state
+    pose = _to_matrix(target, group.rotation)
+    if state is not None:
+        pose = np.linalg.inv(_to_matrix(state, group.rotation)) @ pose
+    return _to_vector(pose, "rot6d" if six_d else group.rotation)
 
 
-def from_offset(group: ActionGroup, offset: np.ndarray, state: np.ndarray) -> np.ndarray:
-    if group.rotation is None:
-        return state + offset
-    return _to_vector(_to_matrix(state) @ _to_matrix(offset), group.rotation)
+def from_learned(group: ActionGroup, learned: np.ndarray, state: np.ndarray | None, six_d: bool) -> np.ndarray:
+    if group.rotation is None or (state is None and not six_d):
+        return learned if state is None else state + learned
+    pose = _to_matrix(learned, "rot6d" if six_d else group.rotation)
+    return _to_vector(pose if state is None else _to_matrix(state, group.rotation) @ pose, group.rotation)
 
 
-def _to_matrix(pose: np.ndarray) -> np.ndarray:  # [..., 6 or 9] -> [..., 4, 4]
+def _to_matrix(pose: np.ndarray, form: str) -> np.ndarray:  # [..., 3 + rotation] -> [..., 4, 4]
     from scipy.spatial.transform import Rotation
 
+    turn = pose[..., 3:].reshape(-1, pose.shape[-1] - 3).astype(float)
+    if form == "rot6d":  # the matrix's first two rows; a network's are not orthonormal
+        first = _unit(turn[:, :3])
+        second = _unit(turn[:, 3:] - first * (first * turn[:, 3:]).sum(-1, keepdims=True))
+        turn = np.stack([first, second, np.cross(first, second)], -2)
+    elif form in ("xyzw", "wxyz"):
+        require(turn.any(1).all(), "A quaternion is all zeros, which is no rotation.")
+        turn = Rotation.from_quat(turn, scalar_first=form == "wxyz").as_matrix()
+    else:
+        turn = (Rotation.from_rotvec(turn) if form == "rotvec" else Rotation.from_euler("xyz", turn)).as_matrix()
     matrix = np.zeros((*pose.shape[:-1], 4, 4))
-    matrix[..., :3, 3], matrix[..., 3, 3] = pose[..., :3], 1
-    if pose.shape[-1] == 6:
-        turn = Rotation.from_rotvec(pose[..., 3:].reshape(-1, 3).astype(float))
-        matrix[..., :3, :3] = turn.as_matrix().reshape(*pose.shape[:-1], 3, 3)
-        return matrix
-    # The six numbers are the matrix's first two rows. A network's are not orthonormal.
-    first = _unit(pose[..., 3:6])
-    second = _unit(pose[..., 6:] - first * (first * pose[..., 6:]).sum(-1, keepdims=True))
-    matrix[..., :3, :3] = np.stack([first, second, np.cross(first, second)], -2)
+    matrix[..., :3, :3], matrix[..., :3, 3], matrix[..., 3, 3] = turn.reshape(*pose.shape[:-1], 3, 3), pose[..., :3], 1
     return matrix
 
 
-def _to_vector(matrix: np.ndarray, rotation: str) -> np.ndarray:  # [..., 4, 4] -> [..., 6 or 9]
+def _to_vector(matrix: np.ndarray, form: str) -> np.ndarray:  # [..., 4, 4] -> [..., 3 + rotation]
     from scipy.spatial.transform import Rotation
 
-    if rotation == "rot6d":
+    if form == "rot6d":
         turn = matrix[..., :2, :3]
     else:
-        turn = Rotation.from_matrix(matrix[..., :3, :3].reshape(-1, 3, 3)).as_rotvec()
+        rotation = Rotation.from_matrix(matrix[..., :3, :3].reshape(-1, 3, 3))
+        if form in ("xyzw", "wxyz"):
+            turn = rotation.as_quat(canonical=True, scalar_first=form == "wxyz")
+        else:
+            turn = rotation.as_rotvec() if form == "rotvec" else rotation.as_euler("xyz")
     return np.concatenate([matrix[..., :3, 3], turn.reshape(*matrix.shape[:-2], -1)], -1)
 
 

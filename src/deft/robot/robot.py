@@ -1,11 +1,13 @@
 """The contract between a dataset, a policy and a robot."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from deft.errors import require, require_choice, require_names
 
-POSE_WIDTHS = {"rot6d": 9, "rotvec": 6}
+RotationForm = Literal["rot6d", "rotvec", "rpy", "xyzw", "wxyz"]
+POSE_WIDTHS = {"rot6d": 9, "rotvec": 6, "rpy": 6, "xyzw": 7, "wxyz": 7}
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class ActionGroup(Group):
     """True for a step or a velocity, where zero means "stay"; false for a target."""
     relative_to: str | None = None
     """The state group that the model predicts offsets from. Callers always see absolute targets."""
-    rotation: Literal["rot6d", "rotvec"] | None = None
+    rotation: RotationForm | None = None
     """Set if the group is a pose: xyz, then a rotation in this form."""
 
 
@@ -64,6 +66,24 @@ class Robot:
                     f"Action {group.name!r} ({group.width} wide) cannot be relative to state {group.relative_to!r}. "
                     f"The state's widths are {state}.",
                 )
+
+    def __str__(self) -> str:
+        def meaning(group: Group) -> str:
+            if not isinstance(group, ActionGroup):
+                return ""
+            return (
+                " delta"
+                if group.delta
+                else f" target, learned relative to {group.relative_to}"
+                if group.relative_to
+                else " target"
+            )
+
+        lines = [f"Robot {self.name!r}" + (f", {self.fps:g} steps a second" if self.fps else "")]
+        lines += [f"  camera   {c.name} {'x'.join(map(str, c.size or ()))}" for c in self.cameras]
+        for kind in ("state", "action", "physics"):
+            lines += [f"  {kind:8} {group.name} [{group.width}]{meaning(group)}" for group in getattr(self, kind)]
+        return "\n".join(lines)
 
     @property
     def camera_names(self) -> list[str]:
@@ -94,7 +114,7 @@ def widths(groups: tuple[Group, ...]) -> dict[str, int]:
     return {group.name: group.width for group in groups}
 
 
-def choose_robot(name: str | None, known: list[str], source: object) -> str:
+def choose_robot(name: str | None, known: Sequence[str], source: object) -> str:
     """Never guessed: another robot's statistics would give plausible, wrong actions."""
     require(known, f"{source} describes no robot.")
     if name is None:

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from deft.errors import require
-from deft.robot.poses import from_offset, to_offset
-from deft.robot.robot import Group, Robot
+from deft.robot.poses import from_learned, to_learned
+from deft.robot.robot import POSE_WIDTHS, ActionGroup, Robot, widths
 
 Signals = Mapping[str, np.ndarray]
+FITTED = (0, 0.01, 0.99, 1)
 MAX_FITTED = 4.0  # no training value is scaled beyond this
 
 
@@ -34,23 +35,17 @@ class Scale:
         return Scale((low + high) / 2, spread, -np.ones_like(low), np.ones_like(low), clip)
 
     @staticmethod
-    def fit(values: np.ndarray) -> "Scale":  # [N, d]
+    def fit(quantiles: np.ndarray) -> "Scale":  # [4, ..., d], at the shares in `FITTED`
         """Map the 1st..99th percentile to -1..1, and keep everything that was demonstrated within reach.
 
         Clipping at the percentiles would cut off the ends of each motion, and freeze a gripper that rarely closes.
         """
-        least, low, high, most = np.quantile(values.astype(float), [0, 0.01, 0.99, 1], axis=0)
+        least, low, high, most = quantiles
         center = (low + high) / 2
         spread = np.maximum((high - low) / 2, np.maximum(most - center, center - least) / MAX_FITTED)
         spread = np.where(np.isclose(most, least, atol=1e-6), 0, spread)
         divisor = np.where(spread == 0, np.inf, spread)
         return Scale(center, spread, (least - center) / divisor, (most - center) / divisor)
-
-    @staticmethod
-    def stack(steps: list["Scale"]) -> "Scale":
-        """One scale for each step of a chunk."""
-        center, spread, low, high = np.stack([(s.center, s.spread, s.low, s.high) for s in steps], 1)
-        return Scale(center, spread, low, high)
 
     def encode(self, x: np.ndarray, clip: bool = True) -> np.ndarray:
         y = (x - self.center) / np.where(self.spread == 0, np.inf, self.spread)
@@ -80,16 +75,23 @@ class Scaling:
     """State groups given to the model as sines and cosines."""
     limits: dict[str, np.ndarray] = field(default_factory=dict)
     """[2, d]: the least and most that was demonstrated of a relative group, which offsets alone would not respect."""
+    six_d: tuple[str, ...] = ()
+    """Poses whose rotation is learned as six numbers. Every shorter form jumps somewhere, which a network cannot."""
 
     def __post_init__(self) -> None:
-        for kind in ("state", "action", "physics"):
-            for group in getattr(self.robot, kind):
-                scale, name = getattr(self, kind).get(group.name), f"{kind} {group.name!r} of {self.robot.name!r}"
+        robot = self.robot
+        for kind, sizes in (
+            ("state", widths(robot.state)),
+            ("action", self.action_widths),
+            ("physics", widths(robot.physics)),
+        ):
+            for group, width in sizes.items():
+                scale, name = getattr(self, kind).get(group), f"{kind} {group!r} of {robot.name!r}"
                 require(scale, f"There are no statistics for {name}.")
                 arrays = scale.center, scale.spread, scale.low, scale.high
                 require(
-                    all(array.shape[-1:] == (group.width,) and np.isfinite(array).all() for array in arrays),
-                    f"The statistics for {name} should be {group.width} finite numbers each.",
+                    all(array.shape[-1:] == (width,) and np.isfinite(array).all() for array in arrays),
+                    f"The statistics for {name} should be {width} finite numbers each.",
                 )
 
     @property
@@ -97,8 +99,13 @@ class Scaling:
         return sum(group.width * (2 if group.name in self.angles else 1) for group in self.robot.state)
 
     @property
+    def action_widths(self) -> dict[str, int]:
+        """As they are learned."""
+        return widths(self.robot.action) | dict.fromkeys(self.six_d, POSE_WIDTHS["rot6d"])
+
+    @property
     def action_width(self) -> int:
-        return sum(group.width for group in self.robot.action)
+        return sum(self.action_widths.values())
 
     def encode_state(self, state: Signals) -> np.ndarray:  # [..., d] each -> [..., state_width]
         parts = []
@@ -111,26 +118,23 @@ class Scaling:
         return _join([self.physics[group.name].encode(physics[group.name]) for group in self.robot.physics])
 
     def decode_physics(self, scaled: np.ndarray) -> dict[str, np.ndarray]:
-        parts = _split(scaled, self.robot.physics)
+        parts = split(scaled, widths(self.robot.physics))
         return {name: self.physics[name].decode(part).astype(np.float32) for name, part in parts.items()}
 
     def encode_action(self, action: Signals, state: Signals, clip: bool = True) -> np.ndarray:
         """`action` [..., H, d] each, planned at `state` [..., d] each -> [..., H, action_width]."""
         parts = []
         for group in self.robot.action:
-            x = action[group.name]
-            if group.relative_to:
-                x = to_offset(group, x, state[group.relative_to][..., None, :])
+            x = to_learned(group, action[group.name], _origin(group, state), group.name in self.six_d)
             parts.append(self.action[group.name].encode(x, clip))
         return _join(parts)
 
     def decode_action(self, scaled: np.ndarray, state: Signals) -> dict[str, np.ndarray]:
         """The inverse of `encode_action`. Padding columns are dropped."""
-        action = _split(scaled, self.robot.action)
+        action = split(scaled, self.action_widths)
         for group in self.robot.action:
             x = self.action[group.name].decode(action[group.name])
-            if group.relative_to:
-                x = from_offset(group, x, state[group.relative_to][..., None, :])
+            x = from_learned(group, x, _origin(group, state), group.name in self.six_d)
             if group.name in self.limits:
                 x = x.clip(*self.limits[group.name])
             action[group.name] = x.astype(np.float32)
@@ -139,7 +143,8 @@ class Scaling:
     def statistics(self) -> dict[str, Any]:
         scales = {"state": self.state, "action": self.action, "physics": self.physics}
         content = {kind: {name: scale.to_json() for name, scale in groups.items()} for kind, groups in scales.items()}
-        return content | {"angles": list(self.angles), "limits": {k: v.tolist() for k, v in self.limits.items()}}
+        limits = {name: pair.tolist() for name, pair in self.limits.items()}
+        return content | {"angles": list(self.angles), "limits": limits, "six_d": list(self.six_d)}
 
     @staticmethod
     def from_statistics(robot: Robot, content: dict[str, Any]) -> "Scaling":
@@ -148,13 +153,16 @@ class Scaling:
             for kind in ("state", "action", "physics")
         )
         limits = {name: np.array(pair, float) for name, pair in content["limits"].items()}
-        return Scaling(robot, state, action, physics, tuple(content["angles"]), limits)
+        return Scaling(robot, state, action, physics, tuple(content["angles"]), limits, tuple(content["six_d"]))
 
 
 def _join(parts: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(parts, -1, dtype=np.float32)
 
 
-def _split(joined: np.ndarray, groups: tuple[Group, ...]) -> dict[str, np.ndarray]:
-    parts = np.split(joined, np.cumsum([group.width for group in groups]), -1)
-    return {group.name: part for group, part in zip(groups, parts[:-1], strict=True)}
+def split(joined: np.ndarray, sizes: dict[str, int]) -> dict[str, np.ndarray]:
+    return dict(zip(sizes, np.split(joined, np.cumsum(list(sizes.values())), -1)[:-1], strict=True))
+
+
+def _origin(group: ActionGroup, state: Signals) -> np.ndarray | None:
+    return state[group.relative_to][..., None, :] if group.relative_to else None

@@ -80,5 +80,7 @@ class Chunking:
             return scaled
         targets = {name: np.roll(rows, -executed, 0) for name, rows in last.items()}
         again = self.model.scaling.encode_action(targets, state, clip=False)
-        is_relative = np.repeat([bool(group.relative_to) for group in groups], [group.width for group in groups])
+        is_relative = np.repeat(
+            [bool(group.relative_to) for group in groups], list(self.model.scaling.action_widths.values())
+        )
         return np.where(pad_to(is_relative, scaled.shape[1]).numpy(), pad_to(again, *scaled.shape).numpy(), scaled)

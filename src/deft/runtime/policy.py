@@ -11,7 +11,7 @@ from deft.models.rldx.model import Model
 from deft.nn.transforms import streamline
 from deft.robot.robot import Robot
 from deft.robot.window import Window
-from deft.runtime.checkpoint import find_checkpoint, read_checkpoint
+from deft.runtime.checkpoint import open_checkpoint
 from deft.runtime.chunk import Chunk
 from deft.runtime.devices import DTYPES, choose_device, choose_dtype, staging_device
 from deft.runtime.engine import Engine
@@ -93,5 +93,5 @@ def load(
     """
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
-    model = read_checkpoint(find_checkpoint(source), robot, staging_device(device, dtype), DTYPES[dtype])
+    model = open_checkpoint(source).load(robot, staging_device(device, dtype), DTYPES[dtype])
     return Policy(model, device, dtype)

@@ -105,8 +105,17 @@ class Session:
             executed = horizon - delay if step is None or self._last_step is None else step - self._last_step
         leftover = self._chunking.leftover(self._last_chunk, reading.state, delay, _count("executed", executed))
         frames, (physics, has_physics) = self._frames(reading, step), self._physics(reading, step)
-        memory = self._recall.earlier(step, instruction) if self._recall else (None, None)
-        query = Query(self._model.state(reading.state)[None], start, leftover, physics, has_physics, *memory)
+        earlier, is_present = self._recall.earlier(step, instruction) if self._recall else (None, None)
+        query = Query(
+            self._model.state(reading.state)[None],
+            start,
+            leftover,
+            physics,
+            has_physics,
+            earlier,
+            is_present,
+            self._model.columns(),
+        )
         if self.engine.records_graphs and not self._last_chunk:
             self.engine.rehearse(Job(self.engine.read(instruction), stack_frames(frames), query))
         context, frames = self._lookahead.take(instruction, frames)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from deft.errors import DeftError
+from deft.extras import import_extra
 
 NO_OPENGL = """Rendering needs OpenGL, which could not start ({reason}). Install it with one of:
   Debian, Ubuntu:  sudo apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri libgl1
@@ -40,12 +41,9 @@ def import_mujoco() -> ModuleType:
             # Mesa and Triton each bring an LLVM. If Mesa's is first, importing Triton crashes, and PyTorch imports it.
             importlib.import_module("triton")
     try:
-        import mujoco
-    except ModuleNotFoundError as error:
-        raise DeftError("The simulator is not installed. Run: pip install 'deft-vla[sim]'") from error
+        return import_extra("mujoco", "sim")
     except (ImportError, AttributeError, OSError, RuntimeError) as error:  # how PyOpenGL meets a missing library
         raise DeftError(NO_OPENGL.format(reason=error)) from error
-    return mujoco
 
 
 class Renderer:

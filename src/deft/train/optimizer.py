@@ -1,12 +1,14 @@
 """AdamW, or Muon for the hidden matrices with AdamW for the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
 from deft.train.recipe import Recipe
+from deft.train.team import spread_like, whole
 
 MOMENTUM = 0.9
 QUINTIC = 3.4445, -4.7750, 2.0315  # Jordan et al., "Muon" (2024)
@@ -21,21 +23,20 @@ class Muon(torch.optim.Optimizer):
         for matrix in matrices:
             by_shape[tuple(sorted(matrix.shape))].append(matrix)
         super().__init__([{"params": group} for group in by_shape.values()], {"lr": 0, "weight_decay": weight_decay})
+        for group in self.param_groups:
+            self.state.update((matrix, {"momentum": torch.zeros_like(matrix)}) for matrix in group["params"])
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
             matrices, updates = [matrix for matrix in group["params"] if matrix.grad is not None], []
             for matrix in matrices:
-                if not self.state[matrix]:
-                    self.state[matrix]["momentum"] = torch.zeros_like(matrix)
                 momentum = self.state[matrix]["momentum"].lerp_(matrix.grad, 1 - MOMENTUM)
-                updates.append(_wide(matrix.grad.lerp(momentum, MOMENTUM)))
+                updates.append(_wide(whole(matrix.grad.lerp(momentum, MOMENTUM)), matrix))
             for matrix, update in zip(matrices, orthogonalize(torch.stack(updates)) if updates else (), strict=True):
-                rate = (
-                    group["lr"] * 0.2 * max(matrix.shape) ** 0.5
-                )  # as large as AdamW's step, so that they share a rate
-                _wide(matrix).mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=rate)
+                size = 0.2 * max(matrix.shape) ** 0.5  # that of AdamW's step, so that the two share a rate
+                matrix.mul_(1 - group["lr"] * group["weight_decay"])
+                matrix.sub_(spread_like(_wide(update, matrix), matrix), alpha=group["lr"] * size)
 
 
 def orthogonalize(x: Tensor) -> Tensor:  # [N, rows, columns], rows <= columns
@@ -47,40 +48,65 @@ def orthogonalize(x: Tensor) -> Tensor:  # [N, rows, columns], rows <= columns
     return x
 
 
-def _wide(matrix: Tensor) -> Tensor:
-    return matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+def _wide(x: Tensor, matrix: Tensor) -> Tensor:
+    return x.T if matrix.shape[0] > matrix.shape[1] else x
 
 
 class Optimizer:
-    def __init__(self, network: nn.Module, recipe: Recipe) -> None:
-        self._named = {name: tensor for name, tensor in network.named_parameters() if tensor.requires_grad}
-        linear = {layer.weight for layer in network.modules() if isinstance(layer, nn.Linear)}
-        hidden = [
-            p for p in self._named.values() if recipe.optimizer == "muon" and p in linear and min(p.shape) > NARROW
-        ]
-        others = [p for p in self._named.values() if not any(p is matrix for matrix in hidden)]
-        self._parts: list[torch.optim.Optimizer] = [
-            torch.optim.AdamW(others, weight_decay=recipe.weight_decay, fused=True)
-        ]
-        if hidden:
-            self._parts.append(Muon(hidden, recipe.weight_decay))
+    """Also keeps the moving average. Its state has the same tensors from the first step on."""
 
-    def step(self, loss: Tensor, rate: float) -> None:
-        loss.backward()
-        nn.utils.clip_grad_norm_(self._named.values(), 1.0, foreach=not loss.is_mps)
+    def __init__(self, network: nn.Module, recipe: Recipe) -> None:
+        self.trained = {name: tensor for name, tensor in network.named_parameters() if tensor.requires_grad}
+        linear = {f"{name}.weight" for name, layer in network.named_modules() if isinstance(layer, nn.Linear)}
+        hidden = {
+            n: p
+            for n, p in self.trained.items()
+            if recipe.optimizer == "muon" and n in linear and min(p.shape) > NARROW
+        }
+        others = {name: tensor for name, tensor in self.trained.items() if name not in hidden}
+        adamw = torch.optim.AdamW(others.values(), weight_decay=recipe.weight_decay, fused=True)
+        for tensor in others.values():
+            moments = {key: torch.zeros_like(tensor) for key in ("exp_avg", "exp_avg_sq")}
+            adamw.state[tensor] = moments | {"step": torch.zeros((), device=tensor.device)}
+        self._parts = [adamw, Muon(hidden.values(), recipe.weight_decay)] if hidden else [adamw]
+        self._decay = recipe.ema
+        self._average = {name: tensor.detach().clone() for name, tensor in self.trained.items() if recipe.ema}
+
+    def clip(self) -> float:
+        """Returns the gradient's norm before."""
+        return whole(nn.utils.clip_grad_norm_(self.trained.values(), 1.0)).item()
+
+    @torch.no_grad()
+    def step(self, rate: float, number: int) -> None:
         for part in self._parts:
             for group in part.param_groups:
                 group["lr"] = rate
             part.step()
             part.zero_grad()
+        decay = min(self._decay, (1 + number) / (10 + number))  # or a short run would save its first weights
+        for name, average in self._average.items():
+            average.lerp_(self.trained[name], 1 - decay)
 
-    def tensors(self) -> dict[str, Tensor]:
-        states = ((name, part.state.get(tensor, {})) for part in self._parts for name, tensor in self._named.items())
-        return {f"{name}/{key}": value for name, state in states for key, value in state.items()}
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """While this lasts, the network holds the moving average, if there is one."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
 
-    def restore(self, tensors: dict[str, Tensor]) -> None:
-        owner = {tensor: part for part in self._parts for group in part.param_groups for tensor in group["params"]}
-        for path, value in tensors.items():
-            name, key = path.split("/")
-            tensor = self._named[name]
-            owner[tensor].state[tensor][key] = value.to(tensor.device, copy=True)
+    def state(self) -> dict[str, Tensor]:
+        """The tensors themselves: copying into them restores a run."""
+        state = {f"{name}/value": tensor.detach() for name, tensor in self.trained.items()}
+        state |= {f"{name}/average": tensor for name, tensor in self._average.items()}
+        for part in self._parts:
+            state |= {f"{n}/{key}": x for n, p in self.trained.items() for key, x in part.state.get(p, {}).items()}
+        return state
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for name, average in self._average.items():
+            value = self.trained[name].clone()
+            self.trained[name].copy_(average)
+            average.copy_(value)

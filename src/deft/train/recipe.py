@@ -1,64 +1,122 @@
-"""How a model is trained, by where it starts."""
+"""How a model is trained. A recipe is a TOML file of these settings, and each is also a flag of `deft train`."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal
+import tomllib
+from dataclasses import dataclass, field, fields
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal
 
-import torch
-from torch import Tensor
+from deft.errors import require, require_choice
+from deft.files import parse, reading
 
-from deft.models.rldx.network import RLDX
+RECIPES = ("small", "finetune", "lora", "midtrain", "pretrain")
+MAY_CHANGE = ("micro_batch", "activation_checkpointing", "cache_gb", "log")  # when a run resumes
+POSITIVE = {"least": math.ulp(0)}
+SHARE = {"least": 0, "below": 1}
 
-WARM_UP = 0.05
-DECAY = 0.5  # the share of a run over which the rate falls to zero
+
+def setting(default: Any, help: str, least: float = 0, below: float = math.inf) -> Any:
+    return field(default=default, metadata={"help": help, "least": least, "below": below})
 
 
 @dataclass(frozen=True)
 class Recipe:
-    optimizer: Literal["adamw", "muon"]
-    learning_rate: float
-    weight_decay: float
-    batch_size: int
-    steps: int
-    draws: int = 1
-    """Noise draws that share one pass of the backbone."""
-    shift: float = 0.03
-    """The most that a picture is moved, as a share of its shorter side."""
-    tuned_layers: int | None = None
-    """If set, the tower, the word table and all but this many top decoder layers stay as they are."""
+    steps: int = setting(10_000, "How many steps to train.", **POSITIVE)
+    minutes: float | None = setting(None, "How long to train, in place of steps.", **POSITIVE)
+    seed: int = setting(0, "Decides the first weights, the order of samples and the held-out episodes.")
+    batch_size: int = setting(32, "Samples a step, over all devices.", **POSITIVE)
+    micro_batch: int = setting(8, "The most samples that a device takes at once; the rest accumulate.", **POSITIVE)
+    draws: int = setting(1, "Noise draws that share one pass of the backbone.", **POSITIVE)
+
+    optimizer: Literal["adamw", "muon"] = setting("adamw", "Muon leaves what is not a hidden matrix to AdamW.")
+    learning_rate: float = setting(1e-4, "At its peak.", **POSITIVE)
+    schedule: Literal["cosine", "constant", "trapezoid"] = setting("cosine", "What follows the warm-up.")
+    warm_up: float = setting(0.05, "The share of the run over which the rate rises.", **SHARE)
+    weight_decay: float = setting(1e-5, "Decoupled, as in AdamW.")
+    ema: float = setting(0.0, "Save a moving average of the weights with this decay, such as 0.999.", **SHARE)
+    precision: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "Of the arithmetic. Trained weights are float32."
+    )
+    activation_checkpointing: bool = setting(False, "Recompute each block in the backward pass, to save memory.")
+
+    modules: tuple[str, ...] = setting((), "Any of motion, memory and physics, to add to the model.")
+    horizon: int | None = setting(None, "Actions in a chunk, if not the model's own number.", **POSITIVE)
+    trained_delay: int | None = setting(None, "Train Real-Time Chunking for delays up to this.")
+    tuned_layers: int = setting(
+        -1, "Of a trained backbone, tune only this many top decoder layers; -1 for all of it.", -1
+    )
+    lora_rank: int = setting(0, "Tune the decoder and the action model through adapters of this rank.")
+    lora_alpha: float = setting(32.0, "Adapters are scaled by this over their rank.", **POSITIVE)
+    new_only: float = setting(
+        0.05, "The share of the run in which only weights added to a trained model learn.", **SHARE
+    )
+    state_dropout: float | None = setting(None, "How often the state is hidden.", **SHARE)
+    memory_dropout: float | None = setting(None, "How often memory is hidden.", **SHARE)
+    physics_dropout: float | None = setting(None, "How often the physical signal's history is hidden.", **SHARE)
+    general_share: float = setting(0.0, "The share of samples that train a start for robots yet to come.", **SHARE)
+
+    weights: tuple[float, ...] = setting((), "One for each dataset. By default its frames to the power 0.43.")
+    holdout: float = setting(0.1, "The share of episodes kept back to score the policy.", **SHARE)
+    trim_idle: bool = setting(True, "Skip the pause before an episode's first motion.")
+    skip_bad: bool = setting(False, "Go on without the episodes in which the data check finds errors.")
+    cache_gb: float = setting(50.0, "The most disk for resized frames. Larger data is decoded as it is used.")
+
+    shift: float = setting(0.03, "The most that a picture moves, as a share of its shorter side.", **SHARE)
+    rotation: float = setting(0.0, "The most that a picture turns, in degrees.")
+    brightness: float = setting(0.0, "The most that it changes, as a share.", **SHARE)
+    contrast: float = setting(0.0, "The most that it changes, as a share.", **SHARE)
+    saturation: float = setting(0.0, "The most that it changes, as a share.", **SHARE)
+    hue: float = setting(0.0, "The most that it changes, as a share of a turn.", **SHARE)
+    state_noise: float = setting(0.0, "The deviation of noise on the scaled state.")
+    paraphrases: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """Other wordings of an instruction, each used as often as the recorded one."""
+
+    log: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "Where else to send the curves.")
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            if isinstance(value := getattr(self, spec.name), int | float):
+                least, below = spec.metadata["least"], spec.metadata["below"]
+                wanted = "positive" if least > 0 else f"at least {least}" + f" and below {below}" * (below < math.inf)
+                require(least <= value < below, f"{spec.name} must be {wanted}, got {value}.")
+        require(all(0 < weight < math.inf for weight in self.weights), f"Weights must be positive, got {self.weights}.")
 
     def rate(self, done: float) -> float:
-        return self.learning_rate * min(1, (done + 1e-3) / WARM_UP, (1 - done) / DECAY)
-
-    def freeze(self, network: RLDX) -> None:
-        if self.tuned_layers is not None:
-            backbone = network.backbone
-            for part in (backbone.tower, backbone.words, backbone.decoder.layers[: -self.tuned_layers]):
-                part.requires_grad_(False)
+        decay = {"constant": 1, "cosine": (1 + math.cos(math.pi * done)) / 2, "trapezoid": min(1, 2 * (1 - done))}
+        return self.learning_rate * min(1, (done + 1e-3) / max(self.warm_up, 1e-3)) * decay[self.schedule]
 
 
-SMALL = Recipe("muon", learning_rate=3e-3, weight_decay=0.01, batch_size=32, steps=2000, draws=2)
-LARGE = Recipe("adamw", learning_rate=1e-4, weight_decay=1e-5, batch_size=16, steps=20_000)
-SMALL_PARAMETERS = 20e6
+def ask(recipe: str | Path | None, overrides: dict[str, Any]) -> dict[str, Any]:
+    """The settings that a user chose: a recipe's, then the overrides that are not None."""
+    overrides = {key: value for key, value in overrides.items() if value is not None}
+    require(not {"steps", "minutes"} <= set(overrides), "Give steps or minutes, not both.")
+    asked = read_recipe(recipe) if recipe else {}
+    if "steps" in overrides:
+        asked.pop("minutes", None)
+    for key in overrides:
+        require_choice("setting", key, [spec.name for spec in fields(Recipe)])
+    checked = parse(Recipe, {key: value for key, value in (asked | overrides).items() if key != "base"}, "The settings")
+    return {key: value if key == "base" else getattr(checked, key) for key, value in (asked | overrides).items()}
 
 
-def default_recipe(network: RLDX, is_pretrained: bool) -> Recipe:
-    if sum(parameter.numel() for parameter in network.parameters()) < SMALL_PARAMETERS:
-        return SMALL
-    return replace(LARGE, tuned_layers=4 if is_pretrained else None)
+def resolve(asked: dict[str, Any], default: str) -> Recipe:
+    """What was asked, on top of the recipe that it names as its base, or else of the `default` one."""
+    settings = read_recipe(asked.get("base", default), whole=True) | asked
+    return parse(Recipe, {key: value for key, value in settings.items() if key != "base"}, "The settings")
 
 
-def shift_images(images: Tensor, share: float) -> Tensor:  # uint8 [N, F, h, w, 3]
-    """Move each window by a few pixels, repeating the edge. Its frames move together, or motion would be invented."""
-    count, _, height, width, _ = images.shape
-    reach = math.ceil(share * min(height, width))
-    if not reach:
-        return images
-    rows, columns = (
-        torch.arange(-reach, side + reach, device=images.device).clamp(0, side - 1) for side in (height, width)
-    )
-    padded = images.index_select(2, rows).index_select(3, columns)
-    corners = torch.randint(2 * reach + 1, (count, 2)).tolist()
-    return torch.stack(
-        [window[:, y : y + height, x : x + width] for window, (y, x) in zip(padded, corners, strict=True)]
-    )
+def read_recipe(recipe: str | Path, whole: bool = False) -> dict[str, Any]:
+    if recipe in RECIPES and not whole:
+        return {"base": recipe}
+    if recipe not in RECIPES and not Path(recipe).suffix and not Path(recipe).exists():
+        require_choice("recipe", recipe, [*RECIPES, "or a TOML file"])
+    path = resources.files(__package__) / "recipes" / f"{recipe}.toml" if recipe in RECIPES else Path(recipe)
+    with reading(path):
+        content = {
+            key.lower().replace("-", "_"): value for key, value in tomllib.loads(path.read_text("utf-8-sig")).items()
+        }
+    if "base" in content:
+        require_choice(f"base in {recipe}:", content["base"], RECIPES)
+    parse(Recipe, {key: value for key, value in content.items() if key != "base"}, recipe)
+    return read_recipe(content["base"], whole) | content if whole and "base" in content else content

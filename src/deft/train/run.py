@@ -1,23 +1,26 @@
 """A run's folder: its settings, and its latest checkpoint with what it takes to go on."""
 
+import itertools
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 
 from deft.errors import DeftError, require
-from deft.files import new_folder, parse, read_json, reading, write_json
-from deft.models.rldx.model import Model
-from deft.runtime.checkpoint import run_checkpoints, write_checkpoint
-from deft.train.optimizer import Optimizer
+from deft.files import new_folder, parse, read_json, reading, write_json, writing
+from deft.runtime.checkpoint import Manifest, run_checkpoints
+from deft.train.learner import Learner
 from deft.train.recipe import Recipe
+from deft.train.team import Team, local
 
 SETTINGS = "run.json"
 
@@ -27,20 +30,29 @@ class Record:
     """How far a run has come."""
 
     recipe: Recipe
+    new: list[str]
+    """Tensors that the run's origin lacked."""
+    positions: list[int]
+    """Samples taken from each dataset."""
     step: int = 0
     seconds: float = 0.0
     curve: list[dict[str, float]] = field(default_factory=list)
     """Step, seconds and the mean losses since the entry before."""
 
+    @property
+    def done(self) -> float:
+        return self.seconds / (60 * self.recipe.minutes) if self.recipe.minutes else self.step / self.recipe.steps
 
-def is_resumed(folder: Path, settings: dict[str, Any], name: str = SETTINGS) -> bool:
+
+def is_resumed(folder: Path, settings: dict[str, Any], name: str = SETTINGS, ignoring: str = "") -> bool:
     """Whether `folder` holds this very job. One that holds anything else is refused."""
     if not (folder / name).exists():
         is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
         require(is_free, f"{folder} already holds something else, and Deft never overwrites. Choose another folder.")
         return False
     stored, asked = read_json(folder / name), json.loads(json.dumps(settings))
-    changes = [f"{key} was {stored.get(key)}, now {value}" for key, value in asked.items() if stored.get(key) != value]
+    pairs = {key: (stored.get(key, "not set"), asked.get(key, "not set")) for key in stored | asked if key != ignoring}
+    changes = [f"{key} was {before}, now {now}" for key, (before, now) in pairs.items() if before != now]
     require(
         not changes, f"{folder} holds another run ({'; '.join(changes)}). Repeat its command, or choose another folder."
     )
@@ -63,20 +75,47 @@ def claim(folder: Path, settings: dict[str, Any], name: str = SETTINGS) -> Itera
         yield
 
 
-def save(folder: Path, model: Model, optimizer: Optimizer, record: Record, trained_on: Sequence[str]) -> None:
-    """The older checkpoint goes only once the new one is whole."""
-    with new_folder(folder / f"checkpoint-{record.step:09}") as draft:
-        write_checkpoint(draft, model, trained_on)
-        save_file(optimizer.tensors(), draft / "optimizer.safetensors")
-        write_json(draft / "training.json", asdict(record))
-    for older in run_checkpoints(folder)[:-1]:
-        shutil.rmtree(older)
+def save(folder: Path, manifest: Manifest, learner: Learner, record: Record, team: Team) -> None:
+    """Every process writes its own rows of the training state. The older checkpoint goes once the new one is whole."""
+    shards = folder / ".state.partial"
+    shards.mkdir(exist_ok=True)
+    try:
+        with writing(folder, SafetensorError):
+            state = {name: local(tensor).contiguous() for name, tensor in learner.optimizer.state().items()}
+            save_file(state, shards / f"state-{team.rank:05}.safetensors")
+            weights = learner.weights()
+            team.wait()
+            if team.leads:
+                with new_folder(folder / f"checkpoint-{record.step:09}") as draft:
+                    manifest.write(draft, weights)
+                    write_json(draft / "training.json", asdict(record))
+                    for shard in shards.iterdir():
+                        shard.rename(draft / shard.name)
+                for older in run_checkpoints(folder)[:-1]:
+                    shutil.rmtree(older.rename(folder / f".{older.name}.partial"))
+    finally:
+        if team.leads:
+            shutil.rmtree(shards, ignore_errors=True)
+    team.wait()
 
 
 def read_record(checkpoint: Path) -> Record:
     return parse(Record, read_json(checkpoint / "training.json"), checkpoint / "training.json")
 
 
-def restore_optimizer(checkpoint: Path, optimizer: Optimizer) -> None:
-    with reading(checkpoint / "optimizer.safetensors", SafetensorError):
-        optimizer.restore(load_file(checkpoint / "optimizer.safetensors"))
+@torch.no_grad()
+def restore(checkpoint: Path, learner: Learner, team: Team) -> None:
+    """From any number of processes, reading only this one's rows. PyTorch's own format would unpickle its index."""
+    with reading(f"the training state in {checkpoint}", SafetensorError, RuntimeError):
+        files = [safe_open(path, "pt") for path in sorted(checkpoint.glob("state-*.safetensors"))]
+        for name, tensor in learner.optimizer.state().items():
+            if not tensor.ndim:
+                tensor.copy_(files[0].get_tensor(name))
+                continue
+            own, shards = local(tensor), [file.get_slice(name) for file in files]
+            edges = np.cumsum([0] + [shard.get_shape()[0] for shard in shards]).tolist()
+            require(edges[-1] == len(tensor), f"Part of the training state in {checkpoint} is missing.")
+            first = team.rank * -(-len(tensor) // team.size)
+            for shard, (start, end) in zip(shards, itertools.pairwise(edges), strict=True):
+                if (low := max(start, first)) < (high := min(end, first + len(own))):
+                    own[low - first : high - first] = shard[low - start : high - start]

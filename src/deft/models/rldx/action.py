@@ -1,7 +1,7 @@
 """The multi-stream action transformer (MSAT): the velocity of noisy actions, and of the physical signal's future."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ class Condition(NamedTuple):
     state: Tensor  # [B, 1, W]
     history: Tensor | None  # [B, L, W]: of the physical signal
     bias: Tensor | None  # [B, 1, 1, T]: hides dropped memory and missing physics
+    slot: int
 
 
 class SignalEncoder(nn.Module):
@@ -68,7 +69,7 @@ class PhysicsLayers(nn.Module):
 
 
 class ActionModel(nn.Module):
-    def __init__(self, config: RLDXConfig) -> None:
+    def __init__(self, config: RLDXConfig, robots: int) -> None:
         super().__init__()
         self.config, c, cognition = config, config.action, config.decoder.width
         own = [c.width] * (2 if config.physics else 1)
@@ -82,7 +83,7 @@ class ActionModel(nn.Module):
         def parallel(width: int) -> ParallelStream:
             return ParallelStream(width, c.head_width, int(c.mlp_ratio * width), narrowed(width), c.dropout)
 
-        self.robot = RobotLayers(c)
+        self.robots: Any = nn.ModuleList(RobotLayers(c) for _ in range(robots))
         self.physics = PhysicsLayers(config.physics, c) if config.physics else None
         self.norm_cognition = Norm(cognition, eps=1e-5) if c.norm_cognition else nn.Identity()
         self.blank_state = nn.Parameter(torch.zeros(1, 1, c.width)) if c.state_dropout else None
@@ -104,6 +105,7 @@ class ActionModel(nn.Module):
         history: Tensor | None = None,  # [B, L, P]
         has_physics: Tensor | None = None,  # bool [B]
         has_memory: Tensor | None = None,  # bool [B]
+        slot: int = 0,
     ) -> Condition:
         config, dtype, bias = self.config, cognition.dtype, None
         if self.physics and history is not None:
@@ -117,15 +119,16 @@ class ActionModel(nn.Module):
             if has_memory is not None and config.memory:
                 visible[:, count - config.memory.tokens : count] = has_memory[:, None]
             bias = to_bias(visible, dtype)[:, None, None]
-        return Condition(self.norm_cognition(cognition), self.robot.state(state.to(dtype))[:, None], history, bias)
+        state = self.robots[slot].state(state.to(dtype))[:, None]
+        return Condition(self.norm_cognition(cognition), state, history, bias, slot)
 
     def forward(self, condition: Condition, xs: Sequence[Tensor], t: Tensor, action_t: Tensor) -> list[Tensor]:
         """`xs` is the noisy chunk [B, H, A] and, if it is predicted, the noisy physical signal [B, H, P]."""
-        cognition, state, history, bias = condition
+        cognition, state, history, bias, slot = condition
         horizon, dtype = self.config.action.horizon, cognition.dtype
         plan = plan_actions(self.config, cognition.shape[1], t.device)
         time = self.time(_time_code(t).to(dtype))[:, None]
-        actions = self.robot.action(xs[0].to(dtype), action_t)
+        actions = self.robots[slot].action(xs[0].to(dtype), action_t)
         if self.positions is not None:
             actions = actions + self.positions[:horizon]
         streams = [cognition, torch.cat([time, state, actions], 1)]
@@ -139,7 +142,7 @@ class ActionModel(nn.Module):
         for i, block in enumerate(self.single_blocks, 1):
             streams = block(streams, plan.single_rope, bias, horizon if i == len(self.single_blocks) else None)
 
-        velocities = [self.robot.velocity(self.readout(streams[0], time))]
+        velocities = [self.robots[slot].velocity(self.readout(streams[0], time))]
         if self.physics and len(xs) > 1:
             velocities.append(self.physics.velocity(self.physics.readout(streams[1], time)))
         return velocities

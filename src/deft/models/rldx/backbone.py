@@ -45,7 +45,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.config, width = config, config.decoder.width
         self.tower, self.decoder = Tower(config.tower, width), Decoder(config.decoder)
-        self.motion = Motion(config.motion, config.tower.width) if config.motion else None
+        self.motion = Motion(config.motion, config.tower.width, config.tower.merge) if config.motion else None
         self.words = nn.Parameter(torch.randn(config.prompt.vocabulary, width))
         self.cognition = nn.Parameter(torch.randn(config.cognition_tokens, width))
         self.split = config.motion.after_block + 1 if config.motion else 0
@@ -103,7 +103,7 @@ class Backbone(nn.Module):
         return plan_frames(self.config, grids, self.words.device)
 
     def _embed(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids.clamp(min=0), self.words)
+        return F.embedding(ids.clamp(min=0), self.words).type_as(self.cognition)  # a frozen table may be narrower
 
     def _begin(self, context: Context, images: Sequence[Tensor], plan: FramePlan) -> list[Tensor]:
         begun = self.tower.begin(images, plan.tower, self.split)
@@ -114,7 +114,7 @@ class Backbone(nn.Module):
     ) -> tuple[Tensor, list[Tensor], Tensor]:
         """The decoder's input for these frames, [B, T, D]; what each early layer adds to it; and its rotation."""
         tokens, *taps = self.look(context, images)
-        markers = torch.stack([self.words[i] for i in self.config.prompt.image_markers])
+        markers = torch.stack([self.words[i] for i in self.config.prompt.image_markers]).type_as(self.cognition)
         x = torch.cat([markers.expand(*tokens.shape[:2], -1, -1), tokens], 2)
         x, *taps = (
             rows.index_select(2, plan.layout).flatten(1, 2) for rows in (x, *(F.pad(tap, (0, 0, 2, 0)) for tap in taps))

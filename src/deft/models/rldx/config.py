@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from deft.errors import require
 from deft.nn.decoder import DecoderConfig
-from deft.nn.tower import MERGE, TowerConfig
+from deft.nn.tower import TowerConfig
 from deft.robot.images import ImageRule
 from deft.robot.window import Window, spaced
 
@@ -18,6 +18,7 @@ class PromptConfig:
     formalize: bool = True
     """Lower-case the instruction and drop its punctuation."""
     image_first: bool = False
+    header: str = "user\n"
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,8 @@ class ActionConfig:
     norm_cognition: bool = False
     dropout: float = 0.2
     state_dropout: float = 0.0
+    mask_padding: bool = False
+    """RLDX-1.1's rule: padding columns are held at zero, and each sample weighs the same in the loss."""
 
     @property
     def width(self) -> int:
@@ -119,7 +122,7 @@ class RLDXConfig:
             require(0 < count <= 1024, f"The {name} must be from 1 to 1024, got {count}.")
         depths = self.tower.depth, self.decoder.depth, self.action.double_depth, self.action.single_depth
         require(all(0 < depth <= 256 for depth in depths), f"Each depth must be from 1 to 256, got {depths}.")
-        token = MERGE * self.tower.patch
+        token = self.tower.merge * self.tower.patch
         require(self.images.multiple % token == 0, f"Image sides must be rounded to a multiple of {token}.")
         require(len(self.tower.taps) <= self.compress_layer, "Each tap of the tower must join before the compression.")
         require(self.window.horizon <= self.action.horizon, "The robot's chunk is longer than the model's horizon.")

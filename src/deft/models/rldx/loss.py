@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from deft.models.rldx.action import Condition
 from deft.models.rldx.backbone import Prompt
 from deft.models.rldx.config import RLDXConfig
 from deft.models.rldx.network import RLDX
@@ -15,6 +17,7 @@ from deft.nn import flow
 class Batch(NamedTuple):
     """B samples of K windows each; K is 1 without memory. Values are scaled and padded."""
 
+    slot: int  # whose robot layers to use
     prompt: Prompt  # each distinct instruction once
     instruction: Tensor  # [B * K]: rows of `prompt`
     images: list[Tensor]  # uint8 [B * K, F, h, w, 3] for each camera
@@ -37,35 +40,43 @@ class Draws(NamedTuple):
     has_memory: Tensor | None = None
 
 
-def draw(config: RLDXConfig, count: int, device: torch.device) -> Draws:
+def draw(config: RLDXConfig, count: int, random: np.random.Generator) -> Draws:
     def kept(dropout: float) -> Tensor | None:
-        return torch.rand(count, device=device) >= dropout if dropout else None
+        return torch.from_numpy(random.random(count) >= dropout) if dropout else None
 
-    t = (1 - torch.distributions.Beta(*config.flow.beta).sample((count,)).to(device)) * config.flow.max_time
     return Draws(
-        t,
-        [torch.randn(count, *shape, device=device) for shape in config.noise_shapes.values()],
-        torch.randint(config.flow.trained_delay + 1, (count,), device=device),
+        torch.from_numpy((1 - random.beta(*config.flow.beta, count)) * config.flow.max_time).float(),
+        [
+            torch.from_numpy(random.standard_normal((count, *shape), np.float32))
+            for shape in config.noise_shapes.values()
+        ],
+        torch.from_numpy(random.integers(config.flow.trained_delay + 1, size=count)),
         kept(config.action.state_dropout),
         kept(config.physics.dropout if config.physics else 0),
         kept(config.memory.dropout if config.memory else 0),
     )
 
 
-def losses(network: RLDX, batch: Batch, draws: Draws) -> dict[str, Tensor]:
-    """`loss` is what to minimise; the others are its unweighted terms."""
-    config, model = network.config, network.action
-    context = tree_map_only(Tensor, lambda x: x.index_select(0, batch.instruction), network.backbone.read(batch.prompt))
-    windows = network.backbone.perceive(context, batch.images).unflatten(0, (len(batch.state), -1))
-    cognition = network.recall(windows[:, -1], network.entry(windows[:, :-1])) if network.memory else windows[:, 0]
+class Losses(NamedTuple):
+    """Each sample's share, [B]. Their sum is the loss."""
 
-    repeats = len(draws.t) // len(cognition)
-    cognition, state, action, mask, physics, has_physics, future_mask = tree_map_only(
-        Tensor, lambda x: x.repeat_interleave(repeats, 0), (cognition, *batch[3:])
-    )
-    split = len(config.window.physics)
-    history = None if physics is None else physics[:, :split]
-    condition = model.condition(cognition, state, history, has_physics, draws.has_memory)
+    total: Tensor
+    action: Tensor
+    physics: Tensor | None
+
+
+def divisors(config: RLDXConfig, batch: Batch, draws: Draws) -> Tensor:  # -> [2]
+    """What the action and physics errors are averaged over. These add up over the pieces of a large batch."""
+    return torch.stack([weights.sum() for weights in _weights(config, _repeat(batch, draws), draws)])
+
+
+def losses(network: RLDX, batch: Batch, draws: Draws, over: Tensor | None = None) -> Losses:
+    """`over` is the whole batch's `divisors`, if this is a piece of it."""
+    config, model, count = network.config, network.action, len(batch.state)
+    over = (divisors(config, batch, draws) if over is None else over) + 1e-6
+    cognition = _perceive(network, batch).repeat_interleave(len(draws.t) // count, 0)
+    batch = _repeat(batch, draws)
+    condition = _condition(network, cognition, batch, draws.has_memory)
     if draws.has_state is not None and model.blank_state is not None:
         condition = condition._replace(state=condition.state.where(draws.has_state[:, None, None], model.blank_state))
     if draws.has_history is not None and condition.history is not None:
@@ -74,16 +85,58 @@ def losses(network: RLDX, batch: Batch, draws: Draws) -> dict[str, Tensor]:
         history = condition.history.where(draws.has_history[:, None, None], model.physics.blank)
         condition = condition._replace(history=history)
 
-    clean = torch.arange(action.shape[1], device=action.device) < draws.delay[:, None]
-    action_t = flow.action_times(draws.t, clean)
-    xs = [flow.mix(draws.noise[0], action, action_t)]
-    xs += [flow.mix(noise, physics[:, split:], draws.t[:, None]) for noise in draws.noise[1:]]
-    velocities = model(condition, xs, draws.t, action_t)
+    noise, targets = list(draws.noise), [batch.action]
+    if config.action.mask_padding:
+        noise[0] = noise[0] * batch.action_mask[:, :1]
+    action_t = flow.action_times(draws.t, _clean(batch, draws))
+    xs = [flow.mix(noise[0], batch.action, action_t)]
+    if batch.physics is not None and len(noise) > 1:
+        targets.append(batch.physics[:, len(config.window.physics) :])
+        xs.append(flow.mix(noise[1], targets[1], draws.t[:, None]))
+    parts = zip(
+        model(condition, xs, draws.t, action_t), targets, noise, _weights(config, batch, draws), over, strict=False
+    )
+    action, *physics = (((v.float() - (x1 - x0)).square() * w).view(count, -1).sum(1) / n for v, x1, x0, w, n in parts)
+    if physics and config.physics:
+        return Losses(action + config.physics.loss_weight * physics[0], action, physics[0])
+    return Losses(action, action, None)
 
-    action_loss = flow.masked_error(velocities[0], action - draws.noise[0], mask & ~clean[..., None])
-    if len(xs) == 1 or not config.physics:
-        return {"loss": action_loss}
-    counted = future_mask if has_physics is None else future_mask & has_physics[:, None]
-    physics_loss = flow.masked_error(velocities[1], physics[:, split:] - draws.noise[1], counted[..., None])
-    loss = action_loss + config.physics.loss_weight * physics_loss
-    return {"loss": loss, "action": action_loss, "physics": physics_loss}
+
+def predict(network: RLDX, batch: Batch, noise: list[Tensor]) -> Tensor:  # -> [B, H, A]
+    """The chunks that a policy would sample at these moments."""
+    condition = _condition(network, _perceive(network, batch), batch, None)
+    nothing = flow.Leftover(batch.action * 0, torch.zeros_like(batch.action_mask[..., 0]), None)
+    columns = batch.action_mask[:, :1] if network.config.action.mask_padding else None
+    return network.sample(condition, noise, nothing, columns)[0]
+
+
+def _perceive(network: RLDX, batch: Batch) -> Tensor:
+    context = tree_map_only(Tensor, lambda x: x.index_select(0, batch.instruction), network.backbone.read(batch.prompt))
+    windows = network.backbone.perceive(context, batch.images).unflatten(0, (len(batch.state), -1))
+    return network.recall(windows[:, -1], network.entry(windows[:, :-1])) if network.memory else windows[:, 0]
+
+
+def _condition(network: RLDX, cognition: Tensor, batch: Batch, has_memory: Tensor | None) -> Condition:
+    history = None if batch.physics is None else batch.physics[:, : len(network.config.window.physics)]
+    return network.action.condition(cognition, batch.state, history, batch.has_physics, has_memory, batch.slot)
+
+
+def _repeat(batch: Batch, draws: Draws) -> Batch:
+    """What follows the backbone, once for each draw."""
+    repeats = len(draws.t) // len(batch.state)
+    return Batch(*batch[:4], *tree_map_only(Tensor, lambda x: x.repeat_interleave(repeats, 0), batch[4:]))
+
+
+def _clean(batch: Batch, draws: Draws) -> Tensor:  # -> bool [N, H]
+    return torch.arange(batch.action.shape[1], device=draws.delay.device) < draws.delay[:, None]
+
+
+def _weights(config: RLDXConfig, batch: Batch, draws: Draws) -> tuple[Tensor, Tensor]:
+    """What is left out has weight 0, so it is in neither the sum nor the divisor."""
+    action = (batch.action_mask & ~_clean(batch, draws)[..., None]).float()
+    if config.action.mask_padding:
+        action = action / action.sum((1, 2), keepdim=True).clamp(min=1)
+    if len(draws.noise) == 1 or batch.future_mask is None:
+        return action, action.new_zeros(())
+    counted = batch.future_mask if batch.has_physics is None else batch.future_mask & batch.has_physics[:, None]
+    return action, counted[..., None].expand_as(draws.noise[1]).float()

@@ -28,6 +28,8 @@ class Model:
     network: RLDX
     tokenizer: Tokenizer
     scaling: Scaling
+    slot: int = 0
+    """Which of the network's robots this is. A policy has only one."""
 
     def __post_init__(self) -> None:
         config, name = self.config, self.robot.name
@@ -66,6 +68,11 @@ class Model:
     def state(self, state: Signals) -> Tensor:  # [..., d] each -> [..., state width]
         return pad_to(self.scaling.encode_state(state), self.config.action.state_width)
 
+    def columns(self) -> Tensor | None:  # -> [1, 1, A]
+        """1 on the robot's own action columns, if the others are to be held at zero."""
+        ones = np.ones((1, 1, self.scaling.action_width), np.float32)
+        return pad_to(ones, self.config.action.action_width) if self.config.action.mask_padding else None
+
     def physics(self, physics: Signals, count: int) -> tuple[Tensor | None, Tensor | None]:
         """[count, L, d] each, or none -> the scaled signal [count, L, P], and whether each row has it, if optional."""
         config, window = self.config.physics, self.config.window
@@ -91,6 +98,7 @@ class Model:
         action = self.scaling.encode_action(samples.action, samples.state)
         distinct = {text: row for row, text in enumerate(dict.fromkeys(samples.instructions))}
         return Batch(
+            self.slot,
             self.prompt(list(distinct)),
             torch.tensor([distinct[text] for text in samples.instructions]),
             [torch.from_numpy(samples.images[name]).flatten(0, 1) for name in self.robot.camera_names],
@@ -106,7 +114,7 @@ class Model:
         require(len(instruction) <= MAX_CHARACTERS, f"The instruction is over {MAX_CHARACTERS} characters long.")
         text = formalize(instruction) if config.formalize else instruction
         before, after = ("", text) if config.image_first else (text, "")
-        head, tail, newline = (self.tokenizer.encode(part).ids for part in (f"user\n{before}", after, "\n"))
+        head, tail, newline = (self.tokenizer.encode(part).ids for part in (config.header + before, after, "\n"))
         require(len(head + tail) < MAX_TOKENS, f"The instruction is over the limit of {MAX_TOKENS} tokens.")
         return [config.turn_markers[0], *head], [*tail, config.turn_markers[1], *newline]
 

@@ -10,9 +10,9 @@ from deft.nn.tower import Grids
 
 
 class Motion(nn.Module):
-    def __init__(self, config: MotionConfig, width: int) -> None:
+    def __init__(self, config: MotionConfig, width: int, merge: int) -> None:
         super().__init__()
-        self.config, (span, side) = config, config.window
+        self.config, self.merge, (span, side) = config, merge, config.window
         self.norm, self.project = Norm(width), nn.Linear(width, config.width)
         self.extract = nn.Linear(side * side, config.features, bias=False)
         self.extract_norm = nn.GroupNorm(1, config.features) if config.group_norm else nn.BatchNorm1d(config.features)
@@ -21,7 +21,7 @@ class Motion(nn.Module):
 
     def forward(self, x: Tensor, grids: Grids) -> Tensor:  # [B, F, patches of all cameras, D]
         batch, frames, cameras, span = *x.shape[:2], len(grids), self.config.window[0]
-        plan = plan_motion(self.config, frames, grids, x.device)
+        plan = plan_motion(self.config, frames, grids, self.merge, x.device)
         z = F.normalize(self.project(self.norm(x)), dim=-1)
         clips = z.unflatten(2, (cameras, -1)).transpose(1, 2).flatten(2, 3).flatten(0, 1)  # [N, F * patches, C]
         # One product of every pair, then a look-up, is far quicker than hundreds of shifted products.

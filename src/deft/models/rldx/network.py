@@ -1,13 +1,12 @@
 """RLDX: a backbone that perceives, an optional memory, and an action model."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from deft.models.rldx.action import ActionModel
+from deft.models.rldx.action import ActionModel, Condition
 from deft.models.rldx.backbone import Backbone, Context
 from deft.models.rldx.config import RLDXConfig
 from deft.models.rldx.memory import Memory
@@ -24,6 +23,7 @@ class Query(NamedTuple):
     has_physics: Tensor | None = None  # bool [B]
     earlier: Tensor | None = None  # [B, K - 1, M, D]: memory entries, oldest first
     is_present: Tensor | None = None  # bool [B, K - 1]: slots that the present entry fills, as an episode starts
+    columns: Tensor | None = None  # [B, 1, A]: 0 on padding columns, if they are held at zero
 
 
 class Answer(NamedTuple):
@@ -32,9 +32,9 @@ class Answer(NamedTuple):
 
 
 class RLDX(nn.Module):
-    def __init__(self, config: RLDXConfig) -> None:
+    def __init__(self, config: RLDXConfig, robots: int = 1) -> None:
         super().__init__()
-        self.config, self.backbone, self.action = config, Backbone(config), ActionModel(config)
+        self.config, self.backbone, self.action = config, Backbone(config), ActionModel(config, robots)
         self.memory = Memory(config.memory) if config.memory else None
 
     def forward(self, context: Context, images: Sequence[Tensor], query: Query) -> Answer:
@@ -47,8 +47,18 @@ class RLDX(nn.Module):
             earlier = torch.where(query.is_present[..., None, None], entry[:, None], query.earlier)
             cognition = self.recall(cognition, earlier)
         condition = self.action.condition(cognition, query.state, query.physics, query.has_physics)
-        velocity, config = functools.partial(self.action, condition), self.config.flow
-        return Answer(flow.sample(velocity, query.noise, config.steps, query.leftover, config.guided_steps), entry)
+        return Answer(self.sample(condition, query.noise, query.leftover, query.columns), entry)
+
+    def sample(
+        self, condition: Condition, noise: list[Tensor], leftover: flow.Leftover, columns: Tensor | None
+    ) -> list[Tensor]:
+        def masked(xs: Sequence[Tensor]) -> list[Tensor]:
+            return [xs[0] if columns is None else xs[0] * columns, *xs[1:]]
+
+        def velocity(xs: Sequence[Tensor], t: Tensor, action_t: Tensor) -> list[Tensor]:
+            return masked(self.action(condition, masked(xs), t, action_t))
+
+        return flow.sample(velocity, masked(noise), self.config.flow.steps, leftover, self.config.flow.guided_steps)
 
     def entry(self, cognition: Tensor) -> Tensor:  # [..., C, D] -> [..., M, D]
         assert self.memory

@@ -13,7 +13,7 @@ from torch import Tensor
 from deft.errors import require
 from deft.models.rldx.config import MotionConfig, RLDXConfig
 from deft.nn.layers import frequencies, rotation
-from deft.nn.tower import MERGE, Grids, TowerPlan, coordinates, merge_order, plan_tower
+from deft.nn.tower import Grids, TowerPlan, coordinates, merge_order, plan_tower
 
 # Plans are never evicted, because CUDA graphs keep their addresses.
 
@@ -41,29 +41,31 @@ def plan_frames(config: RLDXConfig, grids: Grids, device: torch.device) -> Frame
     layout: list[int] = []
     for i, (rows, columns) in enumerate(grids):
         first = 2 + len(layout) - 2 * i
-        layout += [0, *range(first, first + rows * columns // MERGE**2), 1]
-    positions = image_positions(grids * config.frames)
+        layout += [0, *range(first, first + rows * columns // config.tower.merge**2), 1]
+    positions = image_positions(grids * config.frames, config.tower.merge)
+    if not any(config.decoder.sections[1:]):
+        positions = torch.arange(len(positions))[:, None]
     rope = config.decoder.rope(positions)[None].to(device)
     tower = plan_tower(config.tower, grids, device)
     return FramePlan(tower, torch.tensor(layout, device=device), rope, int(positions[-1, 0]) + 1)
 
 
-def image_positions(grids: Grids) -> Tensor:  # -> [T, 3] as time, row, column, markers included
+def image_positions(grids: Grids, merge: int) -> Tensor:  # -> [T, 3] as time, row, column, markers included
     parts, p = [], 0
     for rows, columns in grids:
-        places = torch.nn.functional.pad(coordinates(rows // MERGE, columns // MERGE).flatten(0, 1), (1, 0))
-        after = p + 1 + max(rows, columns) // MERGE
+        places = torch.nn.functional.pad(coordinates(rows // merge, columns // merge).flatten(0, 1), (1, 0))
+        after = p + 1 + max(rows, columns) // merge
         parts += [torch.full((1, 3), p), p + 1 + places, torch.full((1, 3), after)]
         p = after + 1
     return torch.cat(parts)
 
 
 @functools.cache
-def plan_motion(config: MotionConfig, frames: int, grids: Grids, device: torch.device) -> MotionPlan:
+def plan_motion(config: MotionConfig, frames: int, grids: Grids, merge: int, device: torch.device) -> MotionPlan:
     require(len(set(grids)) == 1, f"The motion module needs cameras of one shape; in patches, these are {grids}.")
     (rows, columns), (span, side) = grids[0], config.window
-    places = merge_order(coordinates(rows, columns))  # [patches, 2]
-    patch_at = merge_order(torch.arange(rows * columns).view(rows, columns)).argsort().view(rows, columns)
+    places = merge_order(coordinates(rows, columns), merge)  # [patches, 2]
+    patch_at = merge_order(torch.arange(rows * columns).view(rows, columns), merge).argsort().view(rows, columns)
     y, x = (places[:, None] + coordinates(side, side).flatten(0, 1) - side // 2).unbind(-1)  # [patches, U * U]
     on_grid = (y >= 0) & (y < rows) & (x >= 0) & (x < columns)
     t = (torch.arange(frames)[:, None] + torch.arange(span) - span // 2).clamp(0, frames - 1)  # [F, L]

@@ -1,9 +1,11 @@
 """Named sizes, and new models made from them for a given robot."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+
+from tokenizers import Tokenizer
 
 from deft.errors import require, require_choice
 from deft.models.rldx.config import (
@@ -15,8 +17,7 @@ from deft.models.rldx.config import (
     PromptConfig,
     RLDXConfig,
 )
-from deft.models.rldx.model import Model, formalize
-from deft.models.rldx.network import RLDX
+from deft.models.rldx.model import formalize
 from deft.nn.decoder import DecoderConfig
 from deft.nn.tokens import fit_tokenizer
 from deft.nn.tower import TowerConfig
@@ -24,6 +25,7 @@ from deft.robot.images import ImageRule
 from deft.robot.scaling import Scaling
 from deft.robot.window import spaced
 
+PRETRAINED = {"rldx-small": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "rldx-2b": "Qwen/Qwen3-VL-2B-Instruct"}
 MODULES = ("motion", "memory", "physics")
 MARKERS = 4  # the last ids of a new vocabulary
 
@@ -69,8 +71,8 @@ PRESETS = {
 
 def find_preset(name: str | Path) -> RLDXConfig | None:
     """None if `name` is a folder or looks like a path or a Hub id."""
-    if name in PRESETS or (re.fullmatch(r"[\w-]+", str(name)) and not Path(name).exists()):
-        require_choice("preset or checkpoint folder", name, PRESETS)
+    if name in PRESETS or (re.fullmatch(r"[\w-]+", str(name)) and name not in PRETRAINED and not Path(name).exists()):
+        require_choice("preset or checkpoint folder", name, [*PRESETS, *PRETRAINED])
         return PRESETS[str(name)]
     return None
 
@@ -93,13 +95,21 @@ def with_modules(config: RLDXConfig, modules: Collection[str], physics_width: in
     return config
 
 
-def new_model(config: RLDXConfig, scaling: Scaling, instructions: Iterable[str]) -> Model:
-    """Random weights, room for the robot's widths, and a tokenizer that knows the words of `instructions`."""
-    action = replace(
-        config.action,
-        state_width=max(config.action.state_width, scaling.state_width),
-        action_width=max(config.action.action_width, scaling.action_width),
-    )
-    texts = (f"user\n{formalize(text)}" for text in instructions)
-    tokenizer = fit_tokenizer(texts, config.prompt.vocabulary - MARKERS)
-    return Model(RLDX(replace(config, action=action)), tokenizer, scaling)
+def with_horizon(config: RLDXConfig, horizon: int | None) -> RLDXConfig:
+    if horizon is None:
+        return config
+    positions = config.action.positions and max(config.action.positions, horizon)
+    return replace(config, action=replace(config.action, horizon=horizon, positions=positions), chunk_length=None)
+
+
+def with_room(config: RLDXConfig, scalings: Sequence[Scaling]) -> RLDXConfig:
+    """Wide enough for these robots."""
+    state = max(config.action.state_width, *(scaling.state_width for scaling in scalings))
+    action = max(config.action.action_width, *(scaling.action_width for scaling in scalings))
+    return replace(config, action=replace(config.action, state_width=state, action_width=action))
+
+
+def new_tokenizer(config: RLDXConfig, instructions: Iterable[str]) -> Tokenizer:
+    """For a model with no pretrained one: it knows the words of `instructions`."""
+    texts = (config.prompt.header + formalize(text) for text in instructions)
+    return fit_tokenizer(texts, config.prompt.vocabulary - MARKERS)

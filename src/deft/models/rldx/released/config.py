@@ -1,51 +1,66 @@
 """The released `config.json`, `processor_config.json` and the VLM's config, as an `RLDXConfig`."""
 
-import math
-from typing import Any
+from dataclasses import replace
 
-from deft.errors import require
+from deft.errors import require, require_choice
 from deft.models.rldx.config import (
     ActionConfig,
     FlowConfig,
     MemoryConfig,
     MotionConfig,
     PhysicsConfig,
-    PromptConfig,
     RLDXConfig,
 )
+from deft.models.rldx.vlm import qwen_prompt
 from deft.nn.decoder import DecoderConfig
-from deft.nn.tower import TowerConfig
+from deft.nn.hub import Json, expect, qwen_tower, text_decoder
 from deft.robot.images import ImageRule
 
-Json = dict[str, Any]
+MSAT_FORM = {"positional_embeddings": "rope_sa_only", "temb_type": "input_token", "use_swiglu": True}
+MSAT_FORM |= {"pre_norm": "layer_norm", "qk_norm": "rms_norm"}
+RENAMED = {"memory_concat": "concat_memory", "physics_allow_missing": "allow_missing_physics"}
 
 
-def read_config(model: Json, processor: Json, vlm: Json, added_tokens: Json, tag: str) -> RLDXConfig:
-    """Absent keys take the official code's defaults, and unknown ones are ignored, as they are there."""
-    _expect(model, format_version=1, mask_padded_action_dims=False)
-    get, modalities = model.get, processor["modality_configs"][tag]
+def flatten(model: Json) -> Json:
+    """RLDX-1.1 nests each module's keys. This gives them their RLDX-1 names."""
+    require_choice("format_version", model.get("format_version", 1), (1, 2))
+    if model.get("format_version", 1) == 1:
+        return model
+    flat = {"motion_use_layernorm": True} | model
+    for section in ("memory", "motion", "physics", "action_model_lora", "backbone_lora", "image"):
+        flat[f"use_{section}"] = model.get(section) is not None
+        for key, value in (model.get(section) or {}).items():
+            flat[RENAMED.get(f"{section}_{key}", f"{section}_{key}")] = value
+    return flat
+
+
+def chunk_length(modalities: Json) -> int:
     require(
         modalities["state"]["delta_indices"] == [0], "Deft supports only policies that see the present state alone."
     )
     offsets = modalities["action"]["delta_indices"]
     require(offsets == list(range(len(offsets))), f"Deft supports only actions at steps 0, 1, 2..., not {offsets}.")
-    decoder, tokens = _decoder(vlm["text_config"], get("select_layer", 18)), get("n_cog_tokens", 64)
+    return len(offsets)
+
+
+def read_config(model: Json, processor: Json, vlm: Json, special: Json, modalities: Json) -> RLDXConfig:
+    """Absent keys take the official code's defaults, and unknown ones are ignored, as they are there."""
+    get, image = model.get, model.get("image") or {}
+    decoder, tokens = text_decoder(vlm["text_config"], get("select_layer", 18), is_qwen=True), get("n_cog_tokens", 64)
     steps = get("num_inference_timesteps", 4)
     guided_steps = get("rtc_jacobian_steps_only", 3)
     return RLDXConfig(
-        _tower(vlm["vision_config"]),
+        qwen_tower(vlm["vision_config"]),
         decoder,
-        PromptConfig(
-            vlm["text_config"]["vocab_size"],
-            (added_tokens["<|im_start|>"], added_tokens["<|im_end|>"]),
-            (added_tokens["<|vision_start|>"], added_tokens["<|vision_end|>"]),
-            processor.get("formalize_language", True),
-            bool(get("conversation_image_first") or processor.get("conversation_image_first")),
+        replace(
+            qwen_prompt(vlm["text_config"]["vocab_size"], special),
+            formalize=processor.get("formalize_language", True),
+            image_first=bool(get("conversation_image_first") or processor.get("conversation_image_first")),
         ),
         ImageRule(
-            processor.get("image_max_area") or processor.get("resize_max_area") or 65536,
-            processor.get("image_resize_m") or processor.get("resize_align_multiple") or 32,
-            processor.get("random_crop_fraction") or processor.get("crop_fraction"),
+            processor.get("image_max_area") or processor.get("resize_max_area") or image.get("max_area") or 65536,
+            processor.get("image_resize_m") or processor.get("resize_align_multiple") or image.get("resize_m") or 32,
+            processor.get("random_crop_fraction") or processor.get("crop_fraction") or image.get("crop_fraction"),
         ),
         _action(model),
         FlowConfig(
@@ -58,7 +73,6 @@ def read_config(model: Json, processor: Json, vlm: Json, added_tokens: Json, tag
         tokens,
         get("video_length", 4),
         get("video_stride", 2),
-        chunk_length=len(offsets),
         motion=_motion(model) if get("use_motion") else None,
         memory=_memory(model, decoder.width, tokens) if get("use_memory") else None,
         physics=_physics(model, processor, modalities) if get("use_physics") else None,
@@ -69,41 +83,10 @@ def physics_keys(model: Json, processor: Json) -> list[str]:
     return (processor.get("physics_keys") or model.get("physics_keys") or []) if model.get("use_physics") else []
 
 
-def _expect(content: Json, **only: object) -> None:
-    for key, value in only.items():
-        found = content.get(key, value)
-        require(found == value, f"The checkpoint sets {key} to {found!r}. Deft supports only {value!r}.")
-
-
-def _tower(vision: Json) -> TowerConfig:
-    _expect(vision, spatial_merge_size=2, temporal_patch_size=2, hidden_act="gelu_pytorch_tanh")
-    sizes = (vision[key] for key in ("hidden_size", "depth", "num_heads", "intermediate_size", "patch_size"))
-    width, depth, heads, mlp_width, patch = sizes
-    grid, taps = math.isqrt(vision["num_position_embeddings"]), tuple(vision["deepstack_visual_indexes"])
-    return TowerConfig(width, depth, heads, mlp_width, patch, grid, taps)
-
-
-def _decoder(text: Json, depth: int) -> DecoderConfig:
-    rope = {"rope_theta": text.get("rope_theta")} | (text.get("rope_parameters") or text["rope_scaling"])
-    _expect(text | rope, hidden_act="silu", attention_bias=False, rope_type="default", mrope_interleaved=True)
-    return DecoderConfig(
-        text["hidden_size"],
-        depth,
-        text["num_attention_heads"],
-        text["num_key_value_heads"],
-        text["head_dim"],
-        text["intermediate_size"],
-        float(rope["rope_theta"]),
-        text["rms_norm_eps"],
-        sections=tuple(rope["mrope_section"]),
-    )
-
-
 def _action(model: Json) -> ActionConfig:
     get, msat = model.get, model.get("diffusion_model_cfg") or {}
-    _expect(msat, positional_embeddings="rope_sa_only", temb_type="input_token", use_swiglu=True, remove_bias=False)
-    _expect(msat, pre_norm="layer_norm", qk_norm="rms_norm")
-    _expect({"post_norm": msat.get("post_norm") or "none"}, post_norm="none")
+    expect(msat, **MSAT_FORM, remove_bias=False)
+    expect({"post_norm": msat.get("post_norm") or "none"}, post_norm="none")
     return ActionConfig(
         heads=msat.get("num_attention_heads", 24),
         head_width=msat.get("attention_head_dim", 64),
@@ -120,12 +103,13 @@ def _action(model: Json) -> ActionConfig:
         norm_cognition=get("use_vlln", False),
         dropout=msat.get("dropout", 0.2),
         state_dropout=get("state_dropout_prob", 0.0),
+        mask_padding=get("mask_padded_action_dims", False),
     )
 
 
 def _motion(model: Json) -> MotionConfig:
-    _expect(model, motion_corr_func="cosine", motion_n_encoders=1, motion_use_layerscale=False)
-    _expect(model, motion_injection_point="vision_encoder")
+    expect(model, motion_corr_func="cosine", motion_n_encoders=1, motion_use_layerscale=False)
+    expect(model, motion_injection_point="vision_encoder")
     get = model.get
     (span, rows, columns), features = get("motion_window", (5, 9, 9)), get("motion_ext_chnls", [256])
     require(
@@ -143,7 +127,7 @@ def _motion(model: Json) -> MotionConfig:
 
 def _memory(model: Json, width: int, cognition_tokens: int) -> MemoryConfig:
     get, own = model.get, model.get("memory_cfg") or {}
-    _expect(own, use_rope=True)
+    expect(own, use_rope=True)
     heads = own.get("num_attention_heads", 16)
     decoder = DecoderConfig(
         width,

@@ -10,6 +10,7 @@ from deft.robot.scaling import Scale, Scaling
 
 Json = dict[str, Any]
 GENERAL = "general_embodiment"  # the slot that new robots are fine-tuned in
+LIMITS = "deft_action_limits"  # an exported `Scaling.limits`, in config.json; other readers ignore it
 POSES: Json = {"XYZ_ROT6D": "rot6d", "XYZ_ROTVEC": "rotvec"}
 DEFAULT_SLOTS = """general_embodiment fractal20220817_data kuka bridge_orig taco_play jaco_play berkeley_cable_routing
 roboturk viola berkeley_autolab_ur5 toto language_table stanford_hydra_dataset* austin_buds_dataset*
@@ -17,12 +18,6 @@ nyu_franka_play_dataset* furniture_bench_dataset* ucsd_kitchen_dataset* austin_s
 dlr_edan_shared_control* iamlab_cmu_pickup_insert* utaustin_mutex berkeley_fanuc_manipulation cmu_stretch bc_z
 fmb_dataset dobbe droid agibot_dexhand agibot_gripper galaxea humanoid_everyday_g1 humanoid_everyday_h1 action_net
 neural_gr1 new_embodiment""".replace("*", "_converted_externally_to_rlds").split()
-
-
-def slot_of(tag: str, listed: dict[str, int]) -> int:
-    slots = {name: slot for slot, name in enumerate(DEFAULT_SLOTS)} | listed
-    require(tag in slots, f"embodiment_id.json does not say which weights belong to {tag!r}.")
-    return slots[tag]
 
 
 def read_scaling(processor: Json, statistics: Json, tag: str, senses: list[str]) -> Scaling:
