@@ -138,8 +138,10 @@ def training_inputs(case, model):
     return model.batch(samples), Draws(torch.tensor(inputs["train.t"]), noise, torch.zeros(2))
 
 
-def test_loss_and_gradient(case):
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_loss_and_gradient(case, is_frozen):
     model, expected = case.model(), case.section("train.", ..., case.outputs)
+    model.network.requires_grad_(not is_frozen).backbone.cognition.requires_grad_()
     batch, draws = training_inputs(case, model)
     assert_close(batch.action, expected["action"])
     assert_close(batch.action_mask, expected["action_mask"])

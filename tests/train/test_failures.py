@@ -1,6 +1,7 @@
 """Runs that are killed, spread over processes, or meet trouble."""
 
 import errno
+import json
 import os
 import signal
 import subprocess
@@ -15,11 +16,12 @@ from safetensors.torch import load_file
 import deft
 from deft.runtime.checkpoint import run_checkpoints
 from deft.train import learner, run
-from tests.factories import contents, train
+from tests.cases import PLAIN
+from tests.factories import contents, copy_of, edit_json, train
 
 # Saves after every step, and with STOP, ends once that step is saved.
 SCRIPT = """
-import os, sys, deft
+import json, os, sys, deft
 from deft.train import loop, run
 loop.SECONDS_BETWEEN_SAVES, loop.SAVING_SHARE, save = 0, 1e9, run.save
 def save_and_stop(*args):
@@ -27,7 +29,7 @@ def save_and_stop(*args):
     if str(args[3].step) == os.environ.get("STOP"):
         sys.exit()
 run.save = save_and_stop
-deft.train_policy("rldx-tiny", sys.argv[1], sys.argv[2], device="cpu", **eval(sys.argv[3]))
+deft.train_policy(data=sys.argv[1], out=sys.argv[2], device="cpu", **{"model": "rldx-tiny"} | json.loads(sys.argv[3]))
 """
 
 
@@ -40,7 +42,14 @@ def command(tmp_path, data, options, processes=1):
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={processes}",
     ]
-    return [sys.executable, *launcher * (processes > 1), tmp_path / "script.py", data, tmp_path / "run", repr(options)]
+    return [
+        sys.executable,
+        *launcher * (processes > 1),
+        tmp_path / "script.py",
+        data,
+        tmp_path / "run",
+        json.dumps(options),
+    ]
 
 
 def curve(checkpoint, key):
@@ -71,6 +80,17 @@ def test_two_processes_match_one_and_resume_at_another_size(arm_data, tmp_path):
     for key in ("step", "loss", "gradient", "held_out/arm"):
         assert curve(spread, key) == pytest.approx(curve(alone, key), rel=1e-4)
     torch.testing.assert_close(*(load_file(path / "model.safetensors") for path in (spread, alone)), atol=1e-4, rtol=0)
+
+
+def test_two_processes_fine_tune_with_adapters(arm_data, tmp_path):
+    """With no dropout, which each process would draw for itself."""
+    base = copy_of(PLAIN.folder, tmp_path)
+    edit_json(base / "config.json", lambda config: config["diffusion_model_cfg"].update(dropout=0))
+    options = {"model": str(base), "recipe": "lora", "steps": 2, "batch_size": 2}
+    subprocess.run(command(tmp_path, arm_data, options, 2), check=True)
+    (spread,), alone = run_checkpoints(tmp_path / "run"), train(arm_data, tmp_path / "alone", **options)
+    for key in ("loss", "gradient"):
+        assert curve(spread, key) == pytest.approx(curve(alone, key), rel=1e-4)
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(arm_data, tmp_path, monkeypatch):

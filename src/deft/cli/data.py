@@ -17,7 +17,7 @@ def check(path: str, /, robot: Path | None = None, quick: bool = False, json: bo
     if json:
         print_json(report)
     else:
-        print(f"{report.robot}\n{report.episodes} episodes, {report.frames} frames\n")
+        print(f"{report.robot}\nEpisodes: {report.episodes}. Frames: {report.frames}.\n")
         for finding in report.findings:
             print(f"{'ERROR  ' if finding.is_error else 'warning'} {finding}")
         print("Nothing here makes training wrong." if report.ok else "Mend the errors, or train with --skip-bad.")

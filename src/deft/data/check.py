@@ -16,11 +16,12 @@ from deft.progress import progress
 from deft.robot.robot import Group, Robot
 from deft.robot.scaling import FITTED
 
+SAME_EVERYWHERE = ("damaged", "missing_instruction", "action_copies_state")  # the others' messages hold figures
 BLACK = 16  # of 255: a picture with nothing brighter
 FROZEN_SECONDS = 1.0
 FROZEN_CHANGE = 0.02  # of 255, on average; compression makes a repeated picture differ by less
 OUTLIER = 3  # times the span of the 1st to 99th percentile, beyond it
-GLITCH = 20  # the same, for a lone value that would flatten its whole dimension
+GLITCH = 20  # times the widest such span in its group: a lone value this far out would flatten its dimension
 
 
 @dataclass
@@ -67,7 +68,9 @@ def check_data(data: Dataset | str | Path, robot: str | Path | None = None, quic
     merged: dict[object, Finding] = {}
     for finding in sorted(found, key=lambda finding: not finding.is_error):
         key = finding.kind, finding.is_error, finding.dimension, finding.kind == "damaged" and finding.message
-        if merged.setdefault(key, finding) is not finding:  # the first episode's message stands for them all
+        if merged.setdefault(key, finding) is not finding:
+            if len(merged[key].episodes) == 1 and finding.kind not in SAME_EVERYWHERE:
+                merged[key].message = f"in episode {merged[key].episodes[0]}, {merged[key].message}"
             merged[key].episodes += finding.episodes
     is_ok = not any(finding.is_error for finding in found)
     return DataReport(is_ok, dataset.robot, len(dataset.episodes), len(dataset), list(merged.values()))
@@ -158,11 +161,13 @@ def _check_spread(everything: Moments, kind: str, group: Group) -> Iterator[Find
 
         rows = np.concatenate([rows[excess(rows) > OUTLIER] for rows in everything.chunks()])
         beside, is_inside = steps.around(rows, [-1, 1])
-        is_glitch = (excess(rows) > GLITCH) & ((excess(beside) <= OUTLIER) | ~is_inside).all(1)
+        is_glitch = (excess(rows) * (high[i] - low[i]) > GLITCH * (high - low).max()) & (
+            (excess(beside) <= OUTLIER) | ~is_inside
+        ).all(1)
         for is_error, chosen in ((True, rows[is_glitch]), (False, rows[~is_glitch])):
             if len(chosen):
                 places, first = steps.episode_of(chosen), chosen[0]
-                seen = f"{x[first, i]:.4g} at step {first - steps.starts[places[0]]}"
+                seen = f"{x[first, i]:.4g} at step {first - steps.starts[places[0]]} of episode {steps.episodes[places[0]].index}"
                 message = f"{seen}, where 98% of values lie from {low[i]:.4g} to {high[i]:.4g}"
                 episodes = [steps.episodes[place].index for place in np.unique(places)]
                 yield Finding("outlier", is_error, message, episodes, _name(kind, group, i))

@@ -66,11 +66,7 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.depth))
         self.norm = Norm(config.width, config.eps, center=False)
 
-    def forward(
-        self, x: Tensor, rope: Tensor, bias: Tensor, keep: int, caches: list[Cache] | None = None, start: int = 0
-    ) -> Tensor:  # [B, T, D] -> [B, keep, D]
-        """Run the layers from `start` on, and norm the last `keep` rows."""
-        for i in range(start, len(self.layers)):
-            is_last = i == len(self.layers) - 1
-            x, _ = self.layers[i](x, rope, bias, caches[i] if caches else None, keep if is_last else None)
-        return self.norm(x[:, -keep:])
+    def forward(self, x: Tensor, rope: Tensor, bias: Tensor, keep: int) -> Tensor:  # [B, T, D] -> [B, keep, D]
+        for i, layer in enumerate(self.layers, 1):
+            x, _ = layer(x, rope, bias, keep=keep if i == len(self.layers) else None)
+        return self.norm(x)

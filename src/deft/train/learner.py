@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -129,6 +130,8 @@ class Learner:
         for block in blocks if self._recipe.activation_checkpointing else ():
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         if self._team.size > 1:
+            # About a layer's cached values, which nothing changes in place.
+            warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
             mesh = init_device_mesh(self._team.device.type, (self._team.size,))
             for module in (*blocks, self._entrance):
                 fully_shard(module, mesh=mesh)

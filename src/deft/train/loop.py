@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
+from deft.errors import DeftError
 from deft.progress import console, progress
 from deft.train.feed import Feed
 from deft.train.learner import Learner
@@ -19,6 +20,9 @@ STEPS_BETWEEN_POINTS = 25
 SCORES = 10  # of the held-out episodes, in a run
 SECONDS_BETWEEN_SAVES = 30
 SAVING_SHARE = 0.03  # the most of a run's time that goes to saving it
+OUT_OF_MEMORY = (
+    "The GPU has no room for {size} samples at once. Lower --micro-batch, or add --activation-checkpointing."
+)
 
 
 def run_steps(
@@ -42,7 +46,11 @@ def run_steps(
             waited += time.monotonic() - asked
             coming = loader.submit(feed.prepare, record.step + 1, positions)
             torch.manual_seed(int(np.random.default_rng([record.recipe.seed, record.step, team.rank]).integers(2**63)))
-            for name, value in learner.step(pieces, done, record.step).items():
+            try:
+                terms = learner.step(pieces, done, record.step)
+            except torch.OutOfMemoryError as error:
+                raise DeftError(OUT_OF_MEMORY.format(size=len(pieces[0].rows))) from error
+            for name, value in terms.items():
                 recent[name].append(value)
 
             now = time.monotonic()  # the leader's clock decides for all

@@ -87,6 +87,7 @@ def _start(origin: Origin, parts: list[Part], recipe: Recipe, team: Team) -> tup
     blanks, source = network.state_dict(), origin.stored.folder if origin.stored else "the preset"
     learner = Learner(network, lambda n: origin.read(n, blanks[n], manifest, n in new), source, new, recipe, team)
     origin.require_all_used(new)
+    console.print(f"Starting from {source if origin.stored else 'random weights'}.")
     return manifest, learner, run.Record(recipe, new, [0] * len(parts))
 
 

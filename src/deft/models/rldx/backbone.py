@@ -66,13 +66,13 @@ class Backbone(nn.Module):
         if self.motion:
             return context._replace(begun=self._begin(context, images, plan))
         x, taps, rope = self._frame_tokens(context, images, plan)
-        x, caches = self._run_early(context, x, taps, rope, None)
+        x, caches = self._run(context, x, rope, taps, layers=self.early)
         pooled = context.pooled + x.sum(1, keepdim=True, dtype=torch.float32)
         return context._replace(caches=caches + context.caches[self.early :], pooled=pooled)
 
     def perceive(self, context: Context, images: Sequence[Tensor]) -> Tensor:  # -> [B, cognition tokens, D]
         """Take in the frames that `context` lacks, the newest among them."""
-        keep, (head, tail) = self.config.cognition_tokens, context.prompt
+        keep, tail = self.config.cognition_tokens, context.prompt.tail
         plan = self._plan(images) if images else None
         x = torch.cat([self._embed(tail), self.cognition.expand(len(tail), -1, -1)], 1)
         valid = F.pad(tail != PADDING, (0, keep), value=True)
@@ -80,14 +80,13 @@ class Backbone(nn.Module):
         taps: list[Tensor] = []
         if plan:
             frames, taps, frame_rope = self._frame_tokens(context, images, plan)
-            x, rope = torch.cat([frames, x], 1), torch.cat([frame_rope.expand(len(x), -1, -1), rope], 1)
-        if self.early == len(self.decoder.layers):
-            return self.decoder.norm(self._run_early(context, x, taps, rope, valid, keep)[0])
-        x, _ = self._run_early(context, x, taps, rope, valid)
-        if plan and self.config.frames > 1:
-            x, rope = self._compress(context, x, rope, plan, x.shape[1] - valid.shape[1] - len(plan.layout))
-        bias = _bias(head, x.shape[1], valid, x)
-        return self.decoder(x, rope, bias, keep, context.caches, start=self.early)
+            if x.requires_grad and not frames.requires_grad:
+                # Fine-tuning. Run on their own, frames need no backward pass through the frozen layers.
+                _, caches = self._run(context, frames, frame_rope, taps, plan, keep=1)
+                context, taps, plan = context._replace(caches=caches), [], None
+            else:
+                x, rope = torch.cat([frames, x], 1), torch.cat([frame_rope, rope], 1)
+        return self.decoder.norm(self._run(context, x, rope, taps, plan, valid, keep)[0])
 
     def look(self, context: Context, images: Sequence[Tensor]) -> list[Tensor]:
         """The tower's share of the work: image tokens, then taps, each [B, F, tokens, D]."""
@@ -120,23 +119,33 @@ class Backbone(nn.Module):
             rows.index_select(2, plan.layout).flatten(1, 2) for rows in (x, *(F.pad(tap, (0, 0, 2, 0)) for tap in taps))
         )
         seen = _frame_tokens_seen(context)
-        return x, taps, plan.rope[:, seen : seen + x.shape[1]]
+        return x, taps, plan.rope[:, seen : seen + x.shape[1]].expand(len(x), -1, -1)
 
-    def _run_early(
+    def _run(
         self,
         context: Context,
         x: Tensor,
-        taps: list[Tensor],
         rope: Tensor,
-        tail_valid: Tensor | None,
+        taps: list[Tensor],
+        plan: FramePlan | None = None,
+        tail_valid: Tensor | None = None,
         keep: int | None = None,
+        layers: int | None = None,
     ) -> tuple[Tensor, list[Cache]]:
-        bias, caches = _bias(context.prompt.head, _frame_tokens_seen(context) + x.shape[1], tail_valid, x), []
-        for i in range(self.early):
-            last_rows = keep if i == self.early - 1 else None
-            x, cache = self.decoder.layers[i](x, rope, bias, context.caches[i], last_rows)
+        """The decoder on `x`, which follows `context`: frames if there is a `plan`, then any tail."""
+        head, depth, caches = context.prompt.head, len(self.decoder.layers), []
+        for i in range(layers or depth):
+            if i == self.early and plan and self.config.frames > 1:
+                newest = len(plan.layout) + (0 if tail_valid is None else tail_valid.shape[1])
+                x, rope = self._compress(context, x, rope, plan, x.shape[1] - newest)
+            if i in (0, self.early):
+                valid = F.pad(head != PADDING, (0, _frame_tokens_seen(context, i) + x.shape[1]), value=True)
+                if tail_valid is not None:
+                    valid[:, -tail_valid.shape[1] :] = tail_valid
+                bias = causal_bias(valid, x.shape[1], x.dtype)
+            x, cache = self.decoder.layers[i](x, rope, bias, context.caches[i], keep if i == depth - 1 else None)
             caches.append(cache)
-            if i < len(taps) and not last_rows:
+            if i < min(len(taps), depth - 1):
                 x[:, : taps[i].shape[1]] += taps[i]
         return x, caches
 
@@ -148,13 +157,5 @@ class Backbone(nn.Module):
         return torch.cat([mean.type_as(x), x[:, past:]], 1), torch.cat([first, rope[:, past:]], 1)
 
 
-def _frame_tokens_seen(context: Context) -> int:
-    return context.caches[0][0].shape[1] - context.prompt.head.shape[1]
-
-
-def _bias(head: Tensor, following: int, tail_valid: Tensor | None, x: Tensor) -> Tensor:
-    """The causal mask for `x`, which ends the `following` tokens after the text. Only text has padding."""
-    valid = F.pad(head != PADDING, (0, following), value=True)
-    if tail_valid is not None:
-        valid[:, -tail_valid.shape[1] :] = tail_valid
-    return causal_bias(valid, x.shape[1], x.dtype)
+def _frame_tokens_seen(context: Context, layer: int = 0) -> int:
+    return context.caches[layer][0].shape[1] - context.prompt.head.shape[1]
