@@ -1,5 +1,6 @@
 """The `deft` command. Each file here turns options into one call and prints the result."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 
@@ -23,6 +24,8 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
 
 
 def main(args: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names come from users' files, and terminals may be ASCII
     words = list(sys.argv[1:] if args is None else args)
     if " ".join(words[:2]) in COMMANDS:
         words[:2] = [" ".join(words[:2])]

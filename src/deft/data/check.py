@@ -167,9 +167,9 @@ def _check_spread(everything: Moments, kind: str, group: Group) -> Iterator[Find
         for is_error, chosen in ((True, rows[is_glitch]), (False, rows[~is_glitch])):
             if len(chosen):
                 places, first = steps.episode_of(chosen), chosen[0]
-                seen = f"{x[first, i]:.4g} at step {first - steps.starts[places[0]]} of episode {steps.episodes[places[0]].index}"
-                message = f"{seen}, where 98% of values lie from {low[i]:.4g} to {high[i]:.4g}"
                 episodes = [steps.episodes[place].index for place in np.unique(places)]
+                seen = f"{x[first, i]:.4g} at step {first - steps.starts[places[0]]} of episode {episodes[0]}"
+                message = f"{seen}, where 98% of values lie from {low[i]:.4g} to {high[i]:.4g}"
                 yield Finding("outlier", is_error, message, episodes, _name(kind, group, i))
 
 
