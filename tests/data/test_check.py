@@ -32,7 +32,7 @@ FAULTS = [
     ("frozen_camera", True, "top", put("images", "top", slice(9, None), 99)),
     ("frozen_camera", False, "top", put("images", "top", slice(5, 20), 99)),
     ("outlier", True, "state hand[0] hand_0", put("state", "hand", 7, 1e6)),
-    ("outlier", False, "state hand[0] hand_0", put("state", "hand", slice(7, 9), 50)),
+    ("outlier", False, "state hand[0] hand_0", put("state", "hand", slice(7, 9), 9)),
     ("idle_start", False, None, wait),
     ("action_copies_state", False, "action joints", put("action", "joints", ..., lambda r: r.state["joints"])),
     ("missing_instruction", False, None, lambda recording: vars(recording).update(instruction=" ")),

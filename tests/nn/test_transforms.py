@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from deft.nn.linear import Fp8Linear
-from tests.cases import PLAIN
+from tests.cases import FULL, PLAIN, assert_close, assert_same_chunk
 
 
 def test_fp8_rounds_each_row_by_its_own_scale():
@@ -27,3 +27,11 @@ def test_fp8_is_used_only_when_asked_for_and_allows_guidance():
     unguided = PLAIN.outputs["actions_normalized"][1, 0]
     expected = PLAIN.outputs["rtc.guided"][0]
     assert np.abs(guided - expected).mean() < np.abs(unguided - expected).mean() / 4
+
+
+def test_weights_in_the_cpus_own_layout_give_the_golden_actions(monkeypatch):
+    monkeypatch.setattr("deft.nn.linear.BLOCKED_FROM", 0)
+    session = FULL.load().session(rtc="guided", reanchor=False)
+    assert_same_chunk(session.act(FULL.observation(0, 0), noise=FULL.noise(0, 0)), FULL.actions(0, 0))
+    guided = session.act(FULL.observation(1, 0), delay=2, executed=3, noise=FULL.noise(1, 0))
+    assert_close(guided.scaled["action"], FULL.outputs["rtc.guided"][0])

@@ -31,6 +31,7 @@ MISTAKES = {
     "Wrong state groups": lambda o: o["state"].pop("base"),
     "should be a mapping": lambda o: o.update(state=np.zeros(9)),
     "Wrong physics groups": lambda o: o["physics"].pop("tactile.left"),
+    "physics should be a mapping": lambda o: o.update(physics=np.zeros(10)),
     "should be a string": lambda o: o.pop("instruction"),
     "512 tokens": lambda o: o.update(instruction="q " * 600),
     "4096 characters": lambda o: o.update(instruction="q" * 10**6),

@@ -21,7 +21,8 @@ BLACK = 16  # of 255: a picture with nothing brighter
 FROZEN_SECONDS = 1.0
 FROZEN_CHANGE = 0.02  # of 255, on average; compression makes a repeated picture differ by less
 OUTLIER = 3  # times the span of the 1st to 99th percentile, beyond it
-GLITCH = 20  # times the widest such span in its group: a lone value this far out would flatten its dimension
+GLITCH = 20  # times the widest such span in its group: a brief value this far out would flatten its dimension
+GLITCH_STEPS = 3  # one that lasts longer may be a real, rare motion
 
 
 @dataclass
@@ -160,7 +161,7 @@ def _check_spread(everything: Moments, kind: str, group: Group) -> Iterator[Find
             return np.maximum(low[i] - x[rows, i], x[rows, i] - high[i]) / (high[i] - low[i])
 
         rows = np.concatenate([rows[excess(rows) > OUTLIER] for rows in everything.chunks()])
-        beside, is_inside = steps.around(rows, [-1, 1])
+        beside, is_inside = steps.around(rows, [-GLITCH_STEPS, GLITCH_STEPS])
         is_glitch = (excess(rows) * (high[i] - low[i]) > GLITCH * (high - low).max()) & (
             (excess(beside) <= OUTLIER) | ~is_inside
         ).all(1)

@@ -16,7 +16,7 @@ from deft.robot.scaling import FITTED, Scale, Scaling
 CHUNK = 1 << 15  # rows worked on at once
 IDLE_SECONDS = 0.5  # a shorter pause is no idle start
 IDLE_MOTION = 0.02  # of a dimension's range
-NOISY_RANGE = 12  # typical steps; a dimension that spans fewer only jitters
+NOISY_RANGE = 12  # typical steps; a dimension that spans fewer, and little beside the others, only jitters
 
 
 class Steps:
@@ -66,7 +66,9 @@ class Steps:
         rows = np.arange(0, max(len(self) - 1, 1), len(self) // CHUNK + 1)
         now, then = (np.concatenate([x[at] for x in parts], 1) for at in (rows, np.minimum(rows + 1, len(self) - 1)))
         span = np.ptp(np.quantile(now, [0.001, 0.999], axis=0), axis=0)
-        is_noise = (span <= NOISY_RANGE * np.median(np.abs(then - now), 0)) & ~is_delta
+        is_noise = (
+            (span <= NOISY_RANGE * np.median(np.abs(then - now), 0)) & (span < span.max() / NOISY_RANGE) & ~is_delta
+        )
         tolerance, idle = np.where(is_noise, np.inf, IDLE_MOTION * span), []
         for start, end in zip(self.starts, self.ends, strict=True):
             x = np.concatenate([part[start:end] for part in parts], 1)

@@ -42,7 +42,8 @@ def check(observation: Observation, robot: Robot, window: Window, rule: ImageRul
     if to_act:
         given = _section(observation, "state", "state groups", list(widths(robot.state)))
         state = {group.name: _signal(given[group.name], "state", group, 1)[0] for group in robot.state}
-    if robot.physics and observation.get("physics") not in (None, {}):
+    sensed = observation.get("physics")
+    if robot.physics and sensed is not None and not (isinstance(sensed, Mapping) and not sensed):
         given = _section(observation, "physics", "physics groups", list(widths(robot.physics)))
         physics = {g.name: _signal(given[g.name], "physics", g, len(window.physics)) for g in robot.physics}
     for kind, arrays in (("cameras", images), ("physics groups", physics)):

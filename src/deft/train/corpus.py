@@ -46,10 +46,15 @@ def open_parts(sources: Sequence[str | Path], robots: Sequence[str | Path], reci
     require(len(recipe.weights) in (0, count), f"Give one weight for each of the {count} datasets.")
     files = [None if file == "-" else file for file in robots] * (count // max(len(robots), 1)) or [None] * count
     parts = list(map(_open, sources, files, recipe.weights or [None] * count, [recipe] * count))
+    known = robots_of(parts)
     for part in parts:
-        first = robots_of(parts)[part.robot.name]
+        first = known[part.robot.name]
         try:
             first.require_signals_of(part.robot, part.source)
+            ours, theirs = ({g.name for g in robot.action if g.delta} for robot in (first, part.robot))
+            require(
+                ours == theirs, f"The delta actions of {part.source} are {sorted(theirs)}, expected {sorted(ours)}."
+            )
         except DeftError as error:
             raise DeftError(
                 f"{error} If that is another robot than {first.name!r}, name it in a robot file."

@@ -40,7 +40,10 @@ class Model:
             require(width <= room, f"The {kind} of {name!r} is {width} wide, and this model takes at most {room}.")
         width = sum(group.width for group in self.robot.physics)
         expected = config.physics.width if config.physics else 0
-        require(width in (0, expected), f"The physics of {name!r} is {width} wide, and this model takes {expected}.")
+        require(
+            width in (0, expected),
+            f"The physics of {name!r} is {width} wide, and this model takes {expected}. A robot file can choose it.",
+        )
         require(
             width or not config.physics or config.physics.optional,
             f"This model needs force or touch signals, and {name!r} has none.",
@@ -78,7 +81,7 @@ class Model:
         config, window = self.config.physics, self.config.window
         if not config:
             return None, None
-        if not physics:
+        if not physics or not self.robot.physics:
             length = len(window.physics + window.physics_future)
             return torch.zeros(count, length, config.width), torch.zeros(count, dtype=torch.bool)
         scaled = torch.from_numpy(self.scaling.encode_physics(physics))
