@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from deft.runtime.policy import Policy, load
     from deft.runtime.session import Session
     from deft.runtime.share import export, push
+    from deft.serve.server import Server
+    from deft.serve.verify import verify
     from deft.sim.collect import collect
     from deft.train.trainer import train_policy
 
@@ -28,6 +30,7 @@ __all__ = [
     "DeftError",
     "Policy",
     "Robot",
+    "Server",
     "Session",
     "bench",
     "check_data",
@@ -42,6 +45,7 @@ __all__ = [
     "push",
     "run_demo",
     "train_policy",
+    "verify",
     "view_data",
 ]
 
@@ -62,6 +66,8 @@ _HOMES = {
     "runtime.chunk": ("Chunk",),
     "runtime.policy": ("Policy", "load"),
     "runtime.session": ("Session",),
+    "serve.server": ("Server",),
+    "serve.verify": ("verify",),
     "sim.collect": ("collect",),
     "train.trainer": ("train_policy",),
 }

@@ -8,11 +8,12 @@ from deft.evaluate.intervals import wilson
 from deft.evaluate.report import write_report
 from deft.evaluate.rollouts import TaskScore, evaluate_task
 from deft.files import new_folder, parse, read_json, write_json
+from deft.jobs import claim
 from deft.progress import console
 from deft.runtime.policy import load
 from deft.sim.collect import collect
 from deft.sim.tasks import Simulator
-from deft.train.run import claim, read_record
+from deft.train.run import read_record
 from deft.train.trainer import train_policy
 
 SHARES = {"pick-place": 6, "faucet-open": 1, "faucet-close": 1}  # of the demonstrations: grasping takes the most

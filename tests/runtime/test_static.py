@@ -27,7 +27,7 @@ class NoHostTensors(TorchDispatchMode):
 def test_no_stage_reads_a_value_or_touches_the_host(case, delay):
     """Meta tensors have no values, so a branch on data or a synchronisation would raise."""
     policy = case.load()
-    job = policy.session(rtc="guided").prepare(case.observation(0, 0), None, delay, None, None).job
+    job = policy.session(rtc="guided").prepare(case.observation(0, 0), delay=delay).job
     context, images, query = tree_map_only(torch.Tensor, lambda x: x.to("meta"), Job(*job))
     network = policy.model.network.to("meta")
 

@@ -7,6 +7,7 @@ import pytest
 
 import deft
 from deft.sim.tasks import TASKS, Simulator
+from tests.factories import train
 
 
 def first_picture(simulator, *start):
@@ -63,3 +64,28 @@ def test_without_opengl_the_packages_are_named(tmp_path):
 def test_training_can_start_after_rendering():
     script = "from deft.sim.tasks import Simulator; Simulator('pick-place').close(); import torch._dynamo"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_evaluation_resumes_and_is_the_same_with_workers_or_a_server(tmp_path, monkeypatch):
+    monkeypatch.setattr(Simulator, "max_steps", 12)
+    policy, step, taken = (
+        deft.load(train(deft.collect("pick-place", tmp_path / "data", 2), tmp_path / "run")),
+        Simulator.step,
+        [],
+    )
+    monkeypatch.setattr(
+        Simulator, "step", lambda self, action: (taken.append(action["move"].sum()), step(self, action))[1]
+    )
+
+    def actions(source, episodes=3, **options):
+        taken.clear()
+        assert deft.evaluate_task(source, "metaworld/reach", episodes, **options).episodes == episodes
+        return sorted(taken)
+
+    alone = actions(policy)
+    with deft.Server(policy, port=0) as server:
+        assert actions(server.address, workers=2) == pytest.approx(alone, abs=1e-3)
+    first, rest = (actions(policy, episodes, out=tmp_path / "eval") for episodes in (1, 3))
+    assert (len(first), sorted(first + rest), len(list(tmp_path.glob("eval/*.mp4")))) == (12, alone, 3)
+    with pytest.raises(deft.DeftError, match="seed was 0"):
+        actions(policy, seed=1, out=tmp_path / "eval")

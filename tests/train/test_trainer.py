@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import deft
 from deft.data.writer import write_dataset
+from deft.jobs import claim
 from deft.train import run
 from deft.train.optimizer import orthogonalize
 from tests.cases import FULL, PLAIN
@@ -62,9 +63,9 @@ def test_nothing_is_overwritten(arm_data, tmp_path):
 
 
 def test_two_processes_cannot_share_a_run(tmp_path):
-    with run.claim(tmp_path, {}):
+    with claim(tmp_path, {}):
         pass
-    with FileLock(tmp_path / ".lock"), pytest.raises(deft.DeftError, match="Another process"), run.claim(tmp_path, {}):
+    with FileLock(tmp_path / ".lock"), pytest.raises(deft.DeftError, match="Another process"), claim(tmp_path, {}):
         pass
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from deft.cli import bench, collect, data, demo, evaluate, share, train
+from deft.cli import bench, collect, data, demo, evaluate, serve, share, train, verify
 from deft.errors import DeftError
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
@@ -17,6 +17,8 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "data import": data.import_hdf5,
     "train": train.main,
     "eval": evaluate.main,
+    "serve": serve.main,
+    "verify": verify.main,
     "bench": bench.main,
     "export": share.export,
     "push": share.push,

@@ -21,6 +21,8 @@ def main(
     episodes: int | None = None,
     seed: int = 0,
     replan: int | None = None,
+    workers: int = 1,
+    out: Path | None = None,
     plot: Path | None = None,
     robot: str | None = None,
     device: str | None = None,
@@ -30,12 +32,14 @@ def main(
     """Score a policy: closed loop on a simulated task, or open loop against a recording.
 
     Args:
-        checkpoint: A checkpoint, a run's folder or a Hub id.
-        task: One of pick-place, faucet-open and faucet-close.
+        checkpoint: A checkpoint, a run's folder or a Hub id. With --task, also a server: ws://host:port.
+        task: pick-place, faucet-open, faucet-close, metaworld/<task> or libero/<suite>.
         data: A LeRobot dataset. Episodes that the policy was trained on are left out, unless there are no others.
         episodes: By default 50 of a task, or all of a recording.
         seed: Decides the start states and the noise.
-        replan: Steps between plans on a task. By default half a chunk.
+        replan: Steps between plans on a task. By default 5 for LIBERO, and otherwise half a chunk.
+        workers: Simulators that run side by side.
+        out: A folder for each episode's video and result. The same command again resumes.
         plot: Where to draw predicted against recorded actions. By default a new file in a run's folder.
         robot: Which robot, if the checkpoint knows several.
         device: By default the GPU, if there is one.
@@ -43,10 +47,10 @@ def main(
         json: Print one JSON object.
     """
     require((task is None) != (data is None), "Give either --task or --data.")
-    require(replan is None or task, "--replan goes with --task.")
+    require(task or (replan, workers, out) == (None, 1, None), "--replan, --workers and --out go with --task.")
     if task is not None:
-        policy = deft.load(checkpoint, robot=robot, device=device, dtype=dtype)
-        score = deft.evaluate_task(policy, task, 50 if episodes is None else episodes, seed, replan)
+        policy = checkpoint if "://" in checkpoint else deft.load(checkpoint, robot=robot, device=device, dtype=dtype)
+        score = deft.evaluate_task(policy, task, 50 if episodes is None else episodes, seed, replan, workers, out)
         print_json(score) if json else print_scores([score])
         return
     if not plot and Path(checkpoint, "run.json").exists() and os.access(checkpoint, os.W_OK):

@@ -31,6 +31,9 @@ class Slice:
     delta: bool = False
     relative_to: str | None = None
     rotation: RotationForm | None = None
+    low: float | tuple[float, ...] = ()
+    high: float | tuple[float, ...] = ()
+    max_step: float | tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,8 @@ def values(episode: Rows, group: Group) -> np.ndarray:  # [T, d]
 
 
 def _meaning(source: Slice | ActionGroup) -> tuple[Any, ...]:
-    return source.delta, source.relative_to, source.rotation
+    limits = (x if isinstance(x, tuple) else (x,) for x in (source.low, source.high, source.max_step))
+    return source.delta, source.relative_to, source.rotation, *limits
 
 
 def _groups(files: LeRobotFiles, episode: Rows, kind: str, slices: dict[str, Slice]) -> tuple[Group, ...]:

@@ -1,7 +1,7 @@
 """Writing LeRobot v3.0 datasets, with pictures stored losslessly in the tables."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -35,10 +35,12 @@ PANDAS_INDEX = {
 class Recording:
     """One episode. Each array has a row for each step."""
 
-    instruction: str
+    instruction: str | Sequence[str]
+    """For all steps, or for each."""
     images: Signals  # uint8 [T, h, w, 3]
     state: Signals  # [T, d]
     action: Signals
+    physics: Signals = field(default_factory=dict)
     columns: Signals = field(default_factory=dict)
     """Anything else, by column name: numbers [T] or [T, ...], or text [T]. `Episode.column` reads it back."""
 
@@ -54,12 +56,15 @@ def write_dataset(folder: Path, robot: Robot, recordings: Iterable[Recording]) -
             if sum(table.nbytes for table in pending) > FILE_MEGABYTES * 1e6:
                 _write(root / DATA_PATH.format(**_place(files)), pending)
                 pending, files = [], files + 1
-            table = _table(robot, recording, len(entries), frames, tasks.setdefault(recording.instruction, len(tasks)))
+            texts = [recording.instruction] if isinstance(recording.instruction, str) else recording.instruction
+            table = _table(
+                robot, recording, len(entries), frames, [tasks.setdefault(text, len(tasks)) for text in texts]
+            )
             pending.append(table)
-            others = {name: _feature(np.asarray(values)) for name, values in recording.columns.items()}
+            others = {name: _feature(np.asarray(values)) for name, values in _others(recording).items()}
             numbers.append(_vectors(robot, recording))
             entries.append(
-                {"episode_index": len(entries), "tasks": [recording.instruction], "length": len(table)}
+                {"episode_index": len(entries), "tasks": list(dict.fromkeys(texts)), "length": len(table)}
                 | {"dataset_from_index": frames, "dataset_to_index": (frames := frames + len(table))}
                 | {f"data/{name}": number for name, number in _place(files).items()}
                 | {f"meta/episodes/{name}": number for name, number in _place(0).items()}
@@ -70,7 +75,7 @@ def write_dataset(folder: Path, robot: Robot, recordings: Iterable[Recording]) -
         task_table = pa.table({"task_index": list(tasks.values()), "task": list(tasks)})
         _write(root / "meta/tasks.parquet", [task_table.replace_schema_metadata({"pandas": json.dumps(PANDAS_INDEX)})])
         write_json(root / "meta/info.json", _info(robot, len(entries), frames, len(tasks), others))
-        write_json(root / "meta/modality.json", {"state": _slices(robot.state), "action": _slices(robot.action)})
+        write_json(root / "meta/modality.json", _modality(robot))
         write_json(root / "meta/stats.json", _statistics(numbers))
 
 
@@ -93,7 +98,13 @@ def _vectors(robot: Robot, recording: Recording) -> dict[str, np.ndarray]:
     }
 
 
-def _table(robot: Robot, recording: Recording, episode: int, first: int, task: int) -> pa.Table:
+def _others(recording: Recording) -> dict[str, np.ndarray]:
+    return {f"observation.{name}": x.astype(np.float32) for name, x in recording.physics.items()} | dict(
+        recording.columns
+    )
+
+
+def _table(robot: Robot, recording: Recording, episode: int, first: int, tasks: list[int]) -> pa.Table:
     columns = {name: _nested(values) for name, values in _vectors(robot, recording).items()}
     steps = np.arange(len(columns["action"]))
     for name in robot.camera_names:
@@ -101,9 +112,9 @@ def _table(robot: Robot, recording: Recording, episode: int, first: int, task: i
         columns[f"observation.images.{name}"] = pa.array(
             encoded, pa.struct({"bytes": pa.binary(), "path": pa.string()})
         )
-    counters = steps, np.full_like(steps, episode), first + steps, np.full_like(steps, task)
+    counters = steps, np.full_like(steps, episode), first + steps, np.broadcast_to(tasks, steps.shape).copy()
     columns["timestamp"] = (steps / (robot.fps or 1)).astype(np.float32)
-    columns |= {name: _nested(np.asarray(values)) for name, values in recording.columns.items()}
+    columns |= {name: _nested(np.asarray(values)) for name, values in _others(recording).items()}
     return pa.table(columns | dict(zip(COUNTERS, counters, strict=True)))
 
 
@@ -145,6 +156,18 @@ def _info(robot: Robot, episodes: int, frames: int, tasks: int, others: dict[str
         "video_path": None,
         "features": features | others,
     }
+
+
+def _modality(robot: Robot) -> dict[str, Any]:
+    content = {"state": _slices(robot.state), "action": _slices(robot.action)}
+    for group in robot.physics:
+        sense, _, name = group.name.partition(".")
+        content.setdefault(sense, {})[name] = {
+            "original_key": f"observation.{group.name}",
+            "start": 0,
+            "end": group.width,
+        }
+    return content
 
 
 def _slices(groups: tuple[Group, ...]) -> dict[str, Any]:

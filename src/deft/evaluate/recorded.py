@@ -12,7 +12,7 @@ from deft.errors import require
 from deft.evaluate.intervals import around_mean
 from deft.evaluate.plots import plot_actions
 from deft.progress import progress
-from deft.robot.robot import ActionGroup, widths
+from deft.robot.robot import ActionGroup, Robot, widths
 from deft.robot.scaling import Signals
 from deft.runtime.checkpoint import open_checkpoint
 from deft.runtime.chunk import Chunk
@@ -104,17 +104,17 @@ def _score(policy: Policy, episode: Episode, plans: list[tuple[int, Chunk]]) -> 
     for step, chunk in plans:
         for total, group in zip(totals, groups, strict=True):
             recorded = truth[group.name][step : step + policy.window.horizon]
-            held = _hold(group, _at(state, step), _at(truth, max(step - 1, 0)))
+            held = _hold(policy.robot, group, _at(state, step), _at(truth, max(step - 1, 0)))
             total += [np.abs(guess - recorded).mean(1).sum() for guess in (chunk[group.name][: len(recorded)], held)]
     return totals / len(episode)
 
 
-def _hold(group: ActionGroup, state: Signals, last_action: Signals) -> np.ndarray:
+def _hold(robot: Robot, group: ActionGroup, state: Signals, last_action: Signals) -> np.ndarray:
     """The command that means "stay": no step, the measured position, or else the last command again."""
     if group.delta:
         return np.zeros(group.width)
-    twin = state.get(group.relative_to or {"action": "state"}.get(group.name, group.name))
-    return twin if twin is not None and len(twin) == group.width else last_action[group.name]
+    position = robot.position_of(group)
+    return state[position] if position else last_action[group.name]
 
 
 def _at(signals: Signals, step: int) -> dict[str, np.ndarray]:

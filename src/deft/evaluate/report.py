@@ -7,15 +7,12 @@ from pathlib import Path
 import jinja2
 from matplotlib.figure import Figure
 
-from deft.data.video import write_video
-from deft.evaluate.rollouts import TaskScore, film
+from deft.evaluate.rollouts import TaskScore, roll_out
 from deft.progress import progress
 from deft.runtime.policy import Policy
 from deft.sim.tasks import TASKS, Simulator
 
 VIDEOS = 3  # for each task; one is a failure, if there was any
-STEPS_A_PICTURE = 3
-VIDEO_FPS = 14  # about half speed
 
 
 def write_report(
@@ -37,8 +34,7 @@ def write_report(
             videos[score.task] += failures
             with Simulator(score.task) as simulator:
                 for episode in videos[score.task]:
-                    pictures = list(film(policy, simulator, seed, episode, STEPS_A_PICTURE))
-                    write_video(folder / f"{score.task}-{episode}.mp4", pictures + pictures[-1:] * 7, VIDEO_FPS)
+                    roll_out(policy, simulator, seed, episode, video=folder / f"{score.task}-{episode}.mp4")
             report(len(videos))
     _plot_curve(folder / "training.svg", curve)
     source = resources.files(__package__).joinpath("report.html").read_text("utf-8")

@@ -1,24 +1,34 @@
-"""Closed-loop evaluation in the simulator."""
+"""Closed-loop evaluation in a simulator."""
 
+import contextlib
+import functools
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 
+from deft.data.video import write_video
 from deft.errors import require
 from deft.evaluate.intervals import wilson
+from deft.files import new_file, parse, read_json, write_json
+from deft.jobs import claim
 from deft.progress import progress
+from deft.runtime.keys import Translation, translate
 from deft.runtime.policy import Policy, load
-from deft.sim.tasks import MAX_STEPS, Simulator
+from deft.runtime.remote import RemotePolicy, RemoteSession, is_address
+from deft.sim.lanes import in_lanes
+from deft.sim.libero import Libero
+from deft.sim.tasks import Simulator
+
+STEPS_A_PICTURE = 3
+VIDEO_FPS = 14
 
 
 @dataclass(frozen=True)
 class Rollout:
     succeeded: bool
-    actions: list[dict[str, np.ndarray]]
     latencies: list[float]
     """Of each `act`, in seconds."""
 
@@ -37,67 +47,101 @@ class TaskScore:
 
 
 def evaluate_task(
-    policy: Policy | str | Path, task: str, episodes: int = 50, seed: int = 0, replan: int | None = None
+    policy: Policy | RemotePolicy | str | Path,
+    task: str,
+    episodes: int = 50,
+    seed: int = 0,
+    replan: int | None = None,
+    workers: int = 1,
+    out: str | Path | None = None,
 ) -> TaskScore:
-    """Run `episodes` from start states that no demonstration has, planning anew every `replan` steps."""
-    policy = policy if isinstance(policy, Policy) else load(policy)
-    require(episodes > 0, f"Ask for at least one episode, not {episodes}.")
-    replan, outcomes, latencies = _replan(policy, replan), [], []
-    with Simulator(task) as simulator, progress(f"Evaluating {task}", episodes) as report:
-        for episode in range(episodes):
-            rollout = roll_out(policy, simulator, seed, episode, replan)
-            outcomes.append(rollout.succeeded)
-            latencies += rollout.latencies
-            report(episode + 1, f"{sum(outcomes)} of {episode + 1} succeeded")
+    """Run `episodes` from start states that no demonstration has. The arguments are those of `deft eval`."""
+    require(episodes > 0 and workers > 0, f"Ask for at least one episode and one worker, not {episodes} and {workers}.")
+    require(seed >= 0, f"The seed must not be negative, got {seed}.")
+    if isinstance(policy, str | Path):
+        policy = RemotePolicy(str(policy)) if is_address(policy) else load(policy)
+    make = (
+        functools.partial(Libero, task.removeprefix("libero/"))
+        if task.startswith("libero/")
+        else functools.partial(Simulator, task)
+    )
+    with contextlib.closing(make()) as probe:
+        if isinstance(probe, Simulator):
+            policy.robot.require_signals_of(probe.robot, f"the task {task}")
+        replan = policy.window.interval(
+            replan if replan is not None else probe.replan and min(probe.replan, policy.window.horizon)
+        )
     settings = {
         "seed": seed,
         "replan": replan,
-        "max_steps": MAX_STEPS,
+        "max_steps": probe.max_steps,
         "device": str(policy.device),
         "dtype": policy.dtype,
     }
+    settings |= {name: version(name) for name in ("deft-vla", "torch", *probe.packages)}
+
+    def run(simulator: Simulator | Libero, episode: int) -> Rollout:
+        if not out:
+            return roll_out(policy, simulator, seed, episode, replan)
+        result = Path(out, f"episode-{episode:04}.json")
+        if not result.exists():
+            rollout = roll_out(policy, simulator, seed, episode, replan, result.with_suffix(".mp4"))
+            with new_file(result) as draft:
+                write_json(draft, asdict(rollout))
+        return parse(Rollout, read_json(result), result)
+
+    rollouts: list[Rollout] = []
+    job = (
+        claim(Path(out), settings | {"task": task, "policy": policy.source}, "eval.json")
+        if out
+        else contextlib.nullcontext()
+    )
+    with job, progress(f"Evaluating {task}", episodes) as report:
+        for rollout in in_lanes(make, run, range(episodes), workers):
+            rollouts.append(rollout)
+            report(len(rollouts), f"{sum(r.succeeded for r in rollouts)} of {len(rollouts)} succeeded")
+    outcomes, latencies = [r.succeeded for r in rollouts], np.concatenate([r.latencies for r in rollouts])
+    latency = {f"p{percent}": 1000 * float(np.percentile(latencies, percent)) for percent in (50, 99)}
+    successes = sum(outcomes)
     return TaskScore(
-        task,
-        episodes,
-        sum(outcomes),
-        sum(outcomes) / episodes,
-        wilson(sum(outcomes), episodes),
-        outcomes,
-        {f"p{percent}": 1000 * float(np.percentile(latencies, percent)) for percent in (50, 99)},
-        settings | {name: version(name) for name in ("deft-vla", "torch", "metaworld", "mujoco")},
+        task, episodes, successes, successes / episodes, wilson(successes, episodes), outcomes, latency, settings
     )
 
 
-def roll_out(policy: Policy, simulator: Simulator, seed: int, episode: int, replan: int | None = None) -> Rollout:
-    policy.robot.require_signals_of(simulator.robot, f"the task {simulator.name}")
+def roll_out(
+    policy: Policy | RemotePolicy,
+    simulator: Simulator | Libero,
+    seed: int,
+    episode: int,
+    replan: int | None = None,
+    video: Path | None = None,
+) -> Rollout:
+    """An error is raised, never counted as a failed episode."""
+
+    def sense() -> Translation:
+        if isinstance(simulator, Libero):
+            return translate(simulator.observe(), policy.robot)
+        return Translation(simulator.observe(policy.robot.camera_names))
+
     simulator.reset("evaluation", seed, episode)
-    replan, cameras = _replan(policy, replan), policy.robot.camera_names
-    session, actions, latencies = policy.session(seed=seed * 1_000_003 + episode), [], []
-    for step in range(MAX_STEPS):
-        if step % replan == 0:
-            observation, began = simulator.observe(cameras), time.perf_counter()
-            chunk = session.act(observation, step)
-            latencies.append(time.perf_counter() - began)
-        elif policy.window.reach:
-            session.observe(simulator.observe(cameras), step)
-        actions.append({name: rows[step % replan] for name, rows in chunk.items()})
-        if simulator.step(actions[-1]):
-            return Rollout(True, actions, latencies)
-    return Rollout(False, actions, latencies)
-
-
-def film(policy: Policy, simulator: Simulator, seed: int, episode: int, every: int) -> Iterator[np.ndarray]:
-    """Pictures of an episode that `evaluate_task` scored: the same start, noise and actions."""
-    actions = roll_out(policy, simulator, seed, episode).actions
-    simulator.reset("evaluation", seed, episode)
-    for step, action in enumerate(actions):
-        if step % every == 0:
-            yield simulator.picture()
-        simulator.step(action)
-    yield simulator.picture()
-
-
-def _replan(policy: Policy, steps: int | None) -> int:
-    horizon = policy.window.horizon
-    require(steps is None or 0 < steps <= horizon, f"Replan every 1 to {horizon} steps, not {steps}.")
-    return steps or max(1, horizon // 2)
+    replan, session = policy.window.interval(replan), policy.session(seed * 1_000_003 + episode)
+    latencies, pictures, succeeded = [], [], False
+    with contextlib.closing(session) if isinstance(session, RemoteSession) else contextlib.nullcontext():
+        for step in range(simulator.max_steps):
+            if video and step % STEPS_A_PICTURE == 0:
+                pictures.append(simulator.picture())
+            if (row := step % replan) == 0:
+                seen, began = sense(), time.perf_counter()
+                chunk = session.act(seen.observation, step)
+                latencies.append(time.perf_counter() - began)
+            elif policy.window.reach:
+                session.observe(sense().observation, step)
+            if isinstance(simulator, Libero):
+                succeeded = simulator.step(seen.actions(chunk)[row])
+            else:
+                succeeded = simulator.step({name: rows[row] for name, rows in chunk.items()})
+            if succeeded:
+                break
+    if video:
+        write_video(video, pictures + [simulator.picture()] * (VIDEO_FPS // 2), VIDEO_FPS)
+    return Rollout(succeeded, latencies)

@@ -50,7 +50,7 @@ def time_stages(policy: Policy, window: dict[str, Any], budget: Budget) -> tuple
         both = stage(network.backbone.perceive, job.context, job.images)
         return {"tower": tower, "decoder": Stage(max(0, both.ms - tower.ms), both.limit_ms - tower.limit_ms)}
 
-    job = session.prepare(window, None, 0, None, None).job
+    job = session.prepare(window).job
     action = {"action": stage(network.decide, network.backbone.cognition[None], job.query)}
     whole = perception(job)
     newest = perception(session.engine.work_ahead(job)) if job.images and len(policy.window.frames) > 1 else whole

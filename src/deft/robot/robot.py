@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from deft.errors import require, require_choice, require_names
 
 RotationForm = Literal["rot6d", "rotvec", "rpy", "xyzw", "wxyz"]
@@ -40,6 +42,10 @@ class ActionGroup(Group):
     """The state group that the model predicts offsets from. Callers always see absolute targets."""
     rotation: RotationForm | None = None
     """Set if the group is a pose: xyz, then a rotation in this form."""
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    max_step: tuple[float, ...] = ()
+    """Limits that no action passes: each is absent, one number for all dimensions, or one for each."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,15 @@ class Robot:
         require(self.state and self.action, f"Robot {self.name!r} needs at least one state and one action group.")
         state = widths(self.state)
         for group in self.action:
+            for limit in (group.low, group.high, group.max_step):
+                is_sound = len(limit) in (0, 1, group.width) and not np.isnan(limit).any()
+                require(
+                    is_sound, f"A limit of action {group.name!r} should be 1 or {group.width} numbers, got {limit}."
+                )
+            has_room = (
+                np.less_equal(group.low or -np.inf, group.high or np.inf).all() and min(group.max_step, default=1) > 0
+            )
+            require(has_room, f"The limits of action {group.name!r} leave it no room.")
             if group.rotation:
                 width = POSE_WIDTHS[group.rotation]
                 require(group.width == width, f"Action {group.name!r} is {group.width} wide; such a pose is {width}.")
@@ -88,6 +103,11 @@ class Robot:
     @property
     def camera_names(self) -> list[str]:
         return [camera.name for camera in self.cameras]
+
+    def position_of(self, group: ActionGroup) -> str | None:
+        """The state group that says where a group of targets is now, if there is one."""
+        name = group.relative_to or {"action": "state"}.get(group.name, group.name)
+        return name if not group.delta and widths(self.state).get(name) == group.width else None
 
     def require_signals_of(self, other: "Robot", source: object) -> None:
         """Refuse a recording or simulator `other` that does not give what this robot gives."""

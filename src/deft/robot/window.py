@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from deft.errors import require
+
 
 @dataclass(frozen=True)
 class Window:
@@ -21,6 +23,11 @@ class Window:
     def reach(self) -> int:
         """The most steps that the policy looks back."""
         return -min(self.frames[0] + self.memory[0], *self.physics, 0)
+
+    def interval(self, steps: int | None) -> int:
+        """Steps between plans: as asked, or half a chunk."""
+        require(steps is None or 0 < steps <= self.horizon, f"Replan every 1 to {self.horizon} steps, not {steps}.")
+        return steps or max(1, self.horizon // 2)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from deft.errors import require
 from deft.models.rldx.model import Model, pad_to
 from deft.nn.flow import Leftover, guidance_weights
+from deft.robot.limits import enforce
 from deft.robot.scaling import Signals
 
 RTC_KINDS = ("guided", "trained")
@@ -43,6 +44,12 @@ def decode(model: Model, scaled: dict[str, np.ndarray], state: Signals, has_phys
         "The network gave NaN or infinity, so there is no action. Its weights are damaged, or an input is absurd.",
     )
     actions = model.scaling.decode_action(scaled["action"][: model.config.window.horizon], state)
+    for group in model.robot.action:
+        # A state of the same name may be in other units. Only one that the targets were learned against is trusted.
+        actions[group.name] = enforce(
+            group, actions[group.name], state[group.relative_to] if group.relative_to else None
+        )
+    require(all(np.isfinite(x).all() for x in actions.values()), "An action is NaN or infinite, so none is returned.")
     physics = model.scaling.decode_physics(scaled["physics"]) if has_physics and "physics" in scaled else {}
     return Chunk(actions, physics, scaled)
 
@@ -71,6 +78,16 @@ class Chunking:
             weights[:] = guidance_weights(shape[0], min(delay, left), left)
         pulled = torch.from_numpy(weights)[None] if delay and self.kind == "guided" else None
         return Leftover(torch.from_numpy(actions)[None], torch.from_numpy(frozen)[None], pulled)
+
+    def as_chunk(self, prefix: Signals, state: Signals) -> Chunk:
+        """Committed actions [delay, d], as the end of a last chunk."""
+        config = self.model.config
+        rows = {name: np.resize(x, (config.window.horizon, x.shape[1])) for name, x in prefix.items()}
+        scaled = pad_to(self.model.scaling.encode_action(rows, state, clip=False), *config.noise_shapes["action"])
+        back = config.window.horizon - len(next(iter(prefix.values())))
+        return Chunk(
+            {name: np.roll(x, back, 0) for name, x in rows.items()}, {}, {"action": scaled.roll(back, 0).numpy()}
+        )
 
     def _remaining(self, last: Chunk, state: Signals, executed: int) -> np.ndarray:  # -> [H, A]
         """Offsets in the last chunk were from the state back then. Taken as they are, the arm would jump."""

@@ -51,6 +51,11 @@ def check(observation: Observation, robot: Robot, window: Window, rule: ImageRul
     return Reading(images, physics, state, instruction)
 
 
+def check_actions(actions: Mapping[str, Any], robot: Robot, rows: int) -> dict[str, np.ndarray]:  # [rows, d]
+    given = _section({"prefix": actions}, "prefix", "action groups", list(widths(robot.action)))
+    return {g.name: np.broadcast_to(_signal(given[g.name], "prefix", g, rows), (rows, g.width)) for g in robot.action}
+
+
 def numbers(value: object, name: str) -> np.ndarray:
     """A finite float32 copy."""
     array = _array(value, name)

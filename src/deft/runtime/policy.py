@@ -22,10 +22,11 @@ from deft.runtime.session import Noise, Session
 class Policy:
     """Never changes once made. All that belongs to an episode is in a `Session`."""
 
-    def __init__(self, model: Model, device: torch.device, dtype: str) -> None:
+    def __init__(self, model: Model, device: torch.device, dtype: str, source: str = "") -> None:
         """Takes over `model`, and rearranges its weights for speed."""
         streamline(model.network, device, fp8=dtype == "fp8")
         self.model, self.dtype, self.device = model, dtype, device
+        self.source = source
         self._engine = Engine(model, self.device)
 
     def __repr__(self) -> str:
@@ -93,5 +94,6 @@ def load(
     """
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
-    model = open_checkpoint(source).load(robot, staging_device(device, dtype), DTYPES[dtype])
-    return Policy(model, device, dtype)
+    stored = open_checkpoint(source)
+    model = stored.load(robot, staging_device(device, dtype), DTYPES[dtype])
+    return Policy(model, device, dtype, f"{stored.folder.resolve()} {model.robot.name}")

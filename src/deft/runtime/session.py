@@ -15,7 +15,7 @@ from deft.runtime.chunk import RTC_KINDS, Chunk, Chunking, decode
 from deft.runtime.engine import Engine, Job
 from deft.runtime.history import Frame, History, stack_frames, steps_around
 from deft.runtime.lookahead import Lookahead
-from deft.runtime.observation import Observation, Reading, check, numbers
+from deft.runtime.observation import Observation, Reading, check, check_actions, numbers
 from deft.runtime.recall import Recall
 
 Noise = Mapping[str, Any]
@@ -42,8 +42,16 @@ class Session:
         self._interval = self._window.horizon  # between plans; a guess until two have been seen
         self.reset()
 
-    def reset(self) -> None:
-        """Begin a new episode. Steps count from 0 again."""
+    @property
+    def max_delay(self) -> int:
+        """The longest that `act` takes."""
+        is_trained = self._chunking.kind == "trained"
+        return self._model.config.flow.trained_delay if is_trained else self._window.horizon - 1
+
+    def reset(self, seed: int | None = None) -> None:
+        """Begin a new episode. Steps count from 0 again, and with a `seed` the noise starts anew too."""
+        if seed is not None:
+            self._random = np.random.default_rng(_count("seed", seed))
         self._lookahead.drop()
         self._history = History(self._window, self._model.config.images)
         self._recall = Recall(self.engine, self._history) if self._model.config.memory else None
@@ -71,6 +79,7 @@ class Session:
         delay: int = 0,
         executed: int | None = None,
         noise: Noise | None = None,
+        prefix: Mapping[str, Any] | None = None,
     ) -> Chunk:
         """Observe, and plan the next actions.
 
@@ -80,8 +89,9 @@ class Session:
             delay: Steps of the last chunk that the robot executes before this one arrives. This one continues them.
             executed: Steps of the last chunk done so far. By default the difference of `step`, or else `H - delay`.
             noise: The flow's start: `action` [H, D] and, if it is predicted, `physics` [H, P]. By default random.
+            prefix: The `delay` actions that the robot is committed to, for each group, if not the last chunk's.
         """
-        request = self.prepare(observation, step, delay, executed, noise)
+        request = self.prepare(observation, step, delay, executed, noise, prefix)
         return self.conclude(request, *self.engine.act([request.job]))
 
     def wait(self) -> None:
@@ -89,7 +99,13 @@ class Session:
         self._lookahead.wait()
 
     def prepare(
-        self, observation: Observation, step: int | None, delay: int, executed: int | None, noise: Noise | None
+        self,
+        observation: Observation,
+        step: int | None = None,
+        delay: int = 0,
+        executed: int | None = None,
+        noise: Noise | None = None,
+        prefix: Mapping[str, Any] | None = None,
     ) -> Request:
         """The half of `act` before the network."""
         reading, start, horizon = self._check(observation, to_act=True), self._noise(noise), self._window.horizon
@@ -103,7 +119,11 @@ class Session:
             self._record(reading, step)
         if executed is None:
             executed = horizon - delay if step is None or self._last_step is None else step - self._last_step
-        leftover = self._chunking.leftover(self._last_chunk, reading.state, delay, _count("executed", executed))
+        last = self._last_chunk
+        if prefix is not None and delay:
+            last = self._chunking.as_chunk(check_actions(prefix, self._model.robot, delay), reading.state)
+            executed = horizon - delay
+        leftover = self._chunking.leftover(last, reading.state, delay, _count("executed", executed))
         frames, (physics, has_physics) = self._frames(reading, step), self._physics(reading, step)
         earlier, is_present = self._recall.earlier(step, instruction) if self._recall else (None, None)
         query = Query(
@@ -188,5 +208,5 @@ class Session:
 
 
 def _count(name: str, value: int) -> int:
-    require(isinstance(value, int | np.integer) and value >= 0, f"{name} is a count of steps from 0, got {value!r}.")
+    require(isinstance(value, int | np.integer) and value >= 0, f"{name} is a count from 0, got {value!r}.")
     return value

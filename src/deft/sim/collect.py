@@ -1,18 +1,16 @@
 """Demonstrations from the scripted experts."""
 
 import os
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
 from deft.data.writer import Recording, write_dataset
-from deft.errors import DeftError, require, require_choice
+from deft.errors import DeftError, require
 from deft.progress import progress
-from deft.sim.tasks import TASKS, Simulator
+from deft.sim.lanes import in_lanes
+from deft.sim.tasks import TASKS, Simulator, find_task
 
 WOBBLE = 0.3
 PATIENCE = 100  # steps; an expert that needs more has fumbled
@@ -25,7 +23,7 @@ def collect(task: str | Sequence[str] | Mapping[str, int], out: str | Path, epis
     counts = task if isinstance(task, Mapping) else dict.fromkeys([task] if isinstance(task, str) else task, episodes)
     require(seed >= 0, f"The seed must not be negative, got {seed}.")
     for name, count in counts.items():
-        require_choice("task", name, TASKS)
+        find_task(name)
         require(count > 0, f"Ask for at least one episode, not {count}.")
 
     def recordings() -> Iterator[Recording]:
@@ -40,21 +38,8 @@ def collect(task: str | Sequence[str] | Mapping[str, int], out: str | Path, epis
 
 
 def _demonstrations(task: str, count: int, seed: int) -> Iterator[Recording]:
-    """Rendering releases the interpreter, so threads suffice. A simulator must stay on the thread that made it."""
-    with ExitStack() as stack:
-        lanes = []
-        for _ in range(min(os.cpu_count() or 1, MAX_LANES, count)):
-            thread = stack.enter_context(ThreadPoolExecutor(1))
-            simulator = thread.submit(Simulator, task).result()
-            stack.callback(thread.submit, simulator.close)
-            lanes.append((thread, simulator))
-        pending: deque[Future[Recording]] = deque()
-        for episode in range(count):
-            thread, simulator = lanes[episode % len(lanes)]
-            pending.append(thread.submit(_demonstrate, simulator, seed, episode))
-            if len(pending) > 4 * len(lanes):
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+    lanes = min(os.cpu_count() or 1, MAX_LANES)
+    return in_lanes(lambda: Simulator(task), lambda simulator, i: _demonstrate(simulator, seed, i), range(count), lanes)
 
 
 def _demonstrate(simulator: Simulator, seed: int, episode: int) -> Recording:
@@ -62,7 +47,9 @@ def _demonstrate(simulator: Simulator, seed: int, episode: int) -> Recording:
     for attempt in range(episode * ATTEMPTS, (episode + 1) * ATTEMPTS):
         simulator.reset("demonstration", seed, attempt)
         seen, actions = [], []
-        for push in np.random.default_rng([seed, attempt]).normal(0, WOBBLE, (PATIENCE, 3)):
+        for push in np.random.default_rng([seed, attempt]).normal(
+            0, WOBBLE, (PATIENCE if simulator.name in TASKS else simulator.max_steps, 3)
+        ):
             seen.append(simulator.observe())
             actions.append(action := simulator.expert_action())
             if simulator.step(action | {"move": action["move"] + push}):

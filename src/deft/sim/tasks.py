@@ -14,7 +14,6 @@ from deft.robot.scaling import Signals
 from deft.sim.render import FreeView, Renderer, import_mujoco
 
 Split = Literal["demonstration", "evaluation"]
-MAX_STEPS = 500  # Meta-World's own limit
 IMAGE_SIZE = (64, 64)
 VIEWS: dict[str, str | FreeView] = {
     "wrist": "gripperPOV",
@@ -46,22 +45,42 @@ TASKS = {
 }
 
 
+def find_task(name: str) -> Task:
+    """One of `TASKS`, or `metaworld/<name>`: any of Meta-World's fifty, with its name as the instruction."""
+    if not name.startswith("metaworld/"):
+        require(
+            name in TASKS, f"Unknown task {name!r}. Choose from: {', '.join(TASKS)}, metaworld/<task>, libero/<suite>."
+        )
+        return TASKS[name]
+    import_mujoco()
+    from metaworld.env_dict import ALL_V3_ENVIRONMENTS
+
+    require_choice("Meta-World task", own := _own_name(name), [key.removesuffix("-v3") for key in ALL_V3_ENVIRONMENTS])
+    return Task(TASKS[own].instruction if own in TASKS else own.replace("-", " "))
+
+
+def _own_name(task: str) -> str:
+    return task.removeprefix("metaworld/").removesuffix("-v3")
+
+
 class Simulator:
     """One task's scene. Success is Meta-World's own test."""
 
     robot = SAWYER
+    max_steps = 500  # Meta-World's own limit
+    replan = None
+    packages = ("metaworld", "mujoco")
 
     def __init__(self, task: str) -> None:
-        require_choice("task", task, TASKS)
+        self.name, self.task = task, find_task(task)
         import_mujoco()
         from gymnasium.spaces import Box
         from metaworld.env_dict import ALL_V3_ENVIRONMENTS
         from metaworld.policies import ENV_POLICY_MAP
 
-        self.name, self.task = task, TASKS[task]
-        self._expert = ENV_POLICY_MAP[f"{task}-v3"]()
+        self._expert = ENV_POLICY_MAP[f"{_own_name(task)}-v3"]()
         warnings.filterwarnings("ignore", r"Constant\(s\) may be too high")  # the expert's, about clipping that we do
-        self._env: Any = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
+        self._env: Any = ALL_V3_ENVIRONMENTS[f"{_own_name(task)}-v3"]()
         env = self._env
         # Draw a new layout at each reset instead of one of 50 stored ones, and show the goal to the expert.
         env._set_task_called, env._freeze_rand_vec, env.seeded_rand_vec = True, False, True

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from deft.errors import require
+from deft.jobs import claim, is_resumed
 from deft.models.rldx.model import Model
 from deft.models.rldx.network import RLDX
 from deft.progress import console
@@ -53,14 +54,14 @@ def train_policy(
     free = {key: value for key, value in asked.items() if key in MAY_CHANGE}
     settings = {key: value for key, value in asked.items() if key not in free} | {"model": str(model)}
     with join(device) as team, torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
-        saved = run_checkpoints(out)[-1:] if run.is_resumed(out, settings, ignoring="data") else []
+        saved = run_checkpoints(out)[-1:] if is_resumed(out, settings, ignoring="data") else []
         origin = None if saved else Origin.open(model)
         chosen = (
             resolve(asked, origin.default_recipe()) if origin else replace(run.read_record(saved[0]).recipe, **free)
         )
         require_loggers(chosen)
         parts = open_parts(sources, _several(robot), chosen)
-        run.is_resumed(out, settings := settings | {"data": digest(parts)})
+        is_resumed(out, settings := settings | {"data": digest(parts)})
         torch.manual_seed(chosen.seed)
         if origin:
             _train(out, settings, parts, team, *_start(origin, parts, chosen, team))
@@ -116,7 +117,7 @@ def _train(
     with ExitStack() as stack:
         team.wait()
         if team.leads:
-            stack.enter_context(run.claim(out, settings))
+            stack.enter_context(claim(out, settings))
             last = run_checkpoints(out)[-1:]
             require(not last or run.read_record(last[0]).step == record.step, f"Another process has worked in {out}.")
         logs = stack.enter_context(loggers(out, recipe, record.step)) if team.leads else []

@@ -1,6 +1,6 @@
 """Writing a model in the released layout, for RLDX-1's own code."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from deft.robot.robot import ActionGroup, Group
 from deft.robot.scaling import Scale, Scaling
 
 Json = dict[str, Any]
+LANGUAGE_KEY = "annotation.human.task_description"
 
 
 def has_released_form(config: RLDXConfig) -> bool:
@@ -32,8 +33,15 @@ def write_released(folder: Path, model: Model, vlm: str | None, dtype: torch.dty
     config, scaling = model.config, model.scaling
     require(has_released_form(config), "Only a model that began as RLDX-1 or a Qwen3-VL fits the released layout.")
     senses = _senses(scaling.robot.physics)
+    ordered = [f"{sense}.{name}" for sense, names in senses.items() for name in sorted(names)]
+    require(ordered == list(scaling.physics), f"The released layout would reorder the physics groups as {ordered}.")
+    for group in scaling.robot.action:
+        require(group.rotation in (None, *POSES.values()), f"The released layout has no {group.rotation} rotations.")
+        require(
+            not (group.low or group.high or group.max_step), f"The released layout would lose {group.name}'s limits."
+        )
     write_json(folder / "config.json", _settings(config, scaling, senses) | {"model_name": vlm or "vlm"})
-    processor = _processor(config, scaling, senses) | {"model_name": vlm or "vlm"}
+    processor = _processor(config, scaling) | {"model_name": vlm or "vlm"}
     write_json(folder / "processor_config.json", {"processor_class": "RLDXProcessor", "processor_kwargs": processor})
     write_json(folder / "statistics.json", {GENERAL: _statistics(scaling)})
     write_json(folder / "embodiment_id.json", {GENERAL: 0})
@@ -57,8 +65,6 @@ def _senses(groups: tuple[Group, ...]) -> dict[str, dict[str, int]]:
     for group in groups:
         sense, _, name = group.name.partition(".")
         senses.setdefault(sense, {})[name] = group.width
-    ordered = [f"{sense}.{name}" for sense, names in senses.items() for name in sorted(names)]
-    require(ordered == [g.name for g in groups], f"The released layout would reorder the physics groups as {ordered}.")
     return senses
 
 
@@ -132,19 +138,26 @@ def _decoder(config: DecoderConfig) -> Json:
     }
 
 
-def _processor(config: RLDXConfig, scaling: Scaling, senses: dict[str, dict[str, int]]) -> Json:
+def modality_configs(scaling: Scaling, frames: Sequence[int], horizon: int, physics: Sequence[int]) -> Json:
+    """A robot as RLDX-1's code describes it, with these offsets."""
+
     def modality(offsets: Iterable[int], keys: Iterable[str]) -> Json:
         unset = dict.fromkeys(("sin_cos_embedding_keys", "mean_std_embedding_keys", "action_configs"))
         return {"delta_indices": list(offsets), "modality_keys": list(keys)} | unset
 
-    robot, window = scaling.robot, config.window
-    modalities = {
-        "video": modality((moment + frame for moment in window.memory for frame in window.frames), robot.camera_names),
+    robot = scaling.robot
+    return {
+        "video": modality(frames, robot.camera_names),
         "state": modality([0], scaling.state),
-        "action": modality(range(window.horizon), scaling.action)
-        | {"action_configs": list(map(_meaning, robot.action))},
-        "language": modality([0], ["annotation.human.task_description"]),
-    } | {sense: modality(window.physics + window.physics_future, groups) for sense, groups in senses.items()}
+        "action": modality(range(horizon), scaling.action) | {"action_configs": list(map(_meaning, robot.action))},
+        "language": modality([0], [LANGUAGE_KEY]),
+    } | {sense: modality(physics, groups) for sense, groups in _senses(robot.physics).items()}
+
+
+def _processor(config: RLDXConfig, scaling: Scaling) -> Json:
+    window = config.window
+    frames = [moment + frame for moment in window.memory for frame in window.frames]
+    modalities = modality_configs(scaling, frames, window.horizon, window.physics + window.physics_future)
     return {
         "modality_configs": {GENERAL: modalities},
         "model_type": "vtc_qwen3_vl",
@@ -166,7 +179,6 @@ def _processor(config: RLDXConfig, scaling: Scaling, senses: dict[str, dict[str,
 
 def _meaning(group: ActionGroup) -> Json:
     forms = {ours: theirs for theirs, ours in POSES.items()}
-    require(group.rotation in (None, *forms), f"The released layout has no {group.rotation} rotations ({group.name}).")
     return {
         "rep": "DELTA" if group.delta else "RELATIVE" if group.relative_to else "ABSOLUTE",
         "type": "EEF" if group.rotation else "NON_EEF",
