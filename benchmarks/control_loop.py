@@ -95,7 +95,7 @@ if __name__ == "__main__":
     with delayed_server(checkpoint, "trained") as address:
         runs["trained chunking"] = overlapped(address, True)
     figure = Figure((9, 6), layout="constrained")
-    for axes, (name, log) in zip(figure.subplots(len(runs), sharex=True, sharey=True), runs.items(), strict=True):
+    for axes, (name, log) in zip(figure.subplots(len(runs), sharex=True), runs.items(), strict=True):
         waits, moves, is_new = np.diff(log, axis=0).T
         across, within = np.abs(moves[is_new > 0]), np.abs(moves[is_new == 0])
         print(f"{name}: {int((np.round(waits * FPS) - 1).clip(0).sum())} missed ticks;", end=" ")
@@ -104,6 +104,7 @@ if __name__ == "__main__":
         ticks = log[0, 0] + np.arange(6 * FPS) / FPS
         held = log[log[:, 0].searchsorted(ticks + 0.5 / FPS) - 1, 1]
         axes.plot(ticks[1:] - ticks[0], FPS * np.diff(held), color="#2563a8", linewidth=1)
+        axes.set_ylim(-5, 5)
         axes.set_title(name, loc="left", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("seconds", fontsize=10)

@@ -53,7 +53,7 @@ def call(seed: int) -> tuple[dict[str, Any], np.ndarray]:
 
 def overhead(port: int, pipe: Any) -> None:
     (observation, _), client, session, times = call(0), WebsocketClientPolicy("127.0.0.1", port), policy().session(), []
-    for _ in range(1100):
+    for _ in range(600):
         began = time.perf_counter()
         client.infer(observation | {"prompt": "go"})
         middle = time.perf_counter()

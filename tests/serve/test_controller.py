@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 from deft_client import Controller, ServerError
+from deft_client.handover import hand_over
 
 import deft
 from deft.cli import main
@@ -122,3 +123,11 @@ def test_verify_tells_noise_from_a_wrong_statistic(protocol, arm_run, arm_data, 
             assert main([*command, "--moments", "8"]) == status
         groups = json.loads(capsys.readouterr().out)["groups"]
         assert (groups["joints"]["agrees"], groups["speed"]["agrees"]) == (True, not status)
+
+
+def test_a_handover_fades_the_gap_of_joints_and_keeps_the_step_limit():
+    plain = {"width": 1, "relative_to": None, "rotation": None, "delta": False, "low": [], "high": [], "max_step": []}
+    groups = [plain | {"relative_to": "arm"}, plain, plain | {"max_step": [0.4]}]
+    chunk = np.column_stack([np.arange(8.0), np.ones(8), np.ones(8)])
+    hand_over(chunk, 3, np.array([4.0, 0, 0]), groups, fade=True)
+    assert_close(chunk[3:].T, [[5, 5, 5, 6, 7], [1] * 5, [0.4, 0.8, 1, 1, 1]])

@@ -1,5 +1,7 @@
+import contextlib
 import itertools
 import os
+import sys
 from pathlib import Path
 
 import deft
@@ -50,7 +52,8 @@ def main(
     require(task or (replan, workers, out) == (None, 1, None), "--replan, --workers and --out go with --task.")
     if task is not None:
         policy = checkpoint if "://" in checkpoint else deft.load(checkpoint, robot=robot, device=device, dtype=dtype)
-        score = deft.evaluate_task(policy, task, 50 if episodes is None else episodes, seed, replan, workers, out)
+        with contextlib.redirect_stdout(sys.stderr):  # LIBERO prints, which would spoil the JSON
+            score = deft.evaluate_task(policy, task, 50 if episodes is None else episodes, seed, replan, workers, out)
         print_json(score) if json else print_scores([score])
         return
     if not plot and Path(checkpoint, "run.json").exists() and os.access(checkpoint, os.W_OK):

@@ -72,8 +72,8 @@ def write_video(path: Path, frames: Sequence[np.ndarray], fps: int) -> None:
     """H.264, which every browser plays."""
     with av.open(path, "w", options={"movflags": "faststart"}) as container:
         stream = container.add_stream("libx264", fps, {"preset": "veryfast", "crf": "23"})
-        stream.height, stream.width, _ = frames[0].shape
-        stream.pix_fmt = "yuv420p"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *frames[0].shape[:2], "yuv420p"
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode(None))

@@ -10,6 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from deft_client.handover import hand_over
 from deft_client.link import Link, ServerError
 
 Action = dict[str, np.ndarray]
@@ -26,6 +27,8 @@ class _Episode:
     """The next of `chunk` to execute."""
     asked: tuple[int, int, float] | None = None
     """The step, the row and the time of the plan that is on its way."""
+    last: np.ndarray | None = None
+    """The policy's latest command, all groups joined."""
 
 
 class Controller:
@@ -35,7 +38,7 @@ class Controller:
         address: Of `deft serve`, such as `ws://127.0.0.1:8000`.
         key: If the server has one.
         timeout: Seconds without an answer after which the server counts as lost.
-        smooth: Ask for Real-Time Chunking, so that each chunk continues the last.
+        smooth: Ask for Real-Time Chunking and fade out what gap remains, so that each chunk continues the last.
     """
 
     def __init__(self, address: str, key: str | None = None, timeout: float = 2, smooth: bool = True) -> None:
@@ -157,19 +160,22 @@ class Controller:
                 if not np.isfinite(actions).all():
                     raise ServerError("The server sent NaN or infinity.")
                 # Skip as many rows as were really executed meanwhile. A robot that stood still starts at the first.
-                episode.chunk, episode.row, episode.asked = actions, episode.row - row, None
+                episode.chunk, episode.row, episode.asked = actions.copy(), episode.row - row, None
+                if episode.last is not None:
+                    groups = (self._link.metadata or {})["robot"]["action"]
+                    hand_over(episode.chunk, episode.row, episode.last, groups, self._smooth)
                 self._delays.append(min(episode.step - step, len(actions) // 2))
                 self.plans += 1
 
     def _abandon_plan(self) -> None:
         episode = self._episode
         self._stale += bool(episode.asked)
-        episode.chunk, episode.row, episode.asked = episode.chunk[:0], 0, None
+        episode.chunk, episode.row, episode.asked, episode.last = episode.chunk[:0], 0, None, None
 
     def _next_action(self, facts: dict[str, Any]) -> Action | None:
         episode, groups = self._episode, facts["robot"]["action"]
         if episode.row >= len(episode.chunk):
             return None
         parts = np.split(episode.chunk[episode.row].copy(), np.cumsum([group["width"] for group in groups])[:-1])
-        episode.row += 1
+        episode.row, episode.last = episode.row + 1, episode.chunk[episode.row]
         return {group["name"]: part for group, part in zip(groups, parts, strict=True)}
