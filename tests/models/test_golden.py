@@ -161,3 +161,14 @@ def test_loss_with_a_clean_prefix_dropped_memory_and_missing_physics():
     batch = batch._replace(has_physics=given["physics_mask"].bool())
     draws = draws._replace(delay=given["prefix_len"], has_memory=given["memory_kept"].bool())
     assert_close(losses(model.network, batch, draws).total.sum(), FULL.outputs["train_masked.loss"])
+
+
+def test_only_the_given_actions_are_roughened():
+    model, seen = FULL.model(), []
+    model.network.action.register_forward_pre_hook(lambda _, args: seen.append(args[1][0]))
+    batch, draws = training_inputs(FULL, model)
+    for roughness in (None, torch.tensor([0.5, 0.25])):
+        losses(model.network, batch, draws._replace(delay=torch.tensor([2, 0]), roughness=roughness))
+    expected = torch.zeros_like(seen[0])
+    expected[0, :2] = 0.5 * draws.noise[0][0, :2]
+    assert_close(seen[1] - seen[0], expected)

@@ -13,6 +13,10 @@ from deft.models.rldx.config import RLDXConfig
 from deft.models.rldx.network import RLDX
 from deft.nn import flow
 
+# When acting, the given actions are the policy's own, which are rougher than demonstrations. A policy that has seen only
+# smooth ones extrapolates their noise, and shakes more with every chunk.
+ROUGHEST = 0.5
+
 
 class Batch(NamedTuple):
     """B samples of K windows each; K is 1 without memory. Values are scaled and padded."""
@@ -38,6 +42,7 @@ class Draws(NamedTuple):
     has_state: Tensor | None = None  # bool [N]
     has_history: Tensor | None = None
     has_memory: Tensor | None = None
+    roughness: Tensor | None = None  # [N]: how much noise stays on the actions that are given
 
 
 def draw(config: RLDXConfig, count: int, random: np.random.Generator) -> Draws:
@@ -54,6 +59,7 @@ def draw(config: RLDXConfig, count: int, random: np.random.Generator) -> Draws:
         kept(config.action.state_dropout),
         kept(config.physics.dropout if config.physics else 0),
         kept(config.memory.dropout if config.memory else 0),
+        torch.from_numpy(random.uniform(0, ROUGHEST, count)).float() if config.flow.trained_delay else None,
     )
 
 
@@ -90,6 +96,8 @@ def losses(network: RLDX, batch: Batch, draws: Draws, over: Tensor | None = None
         noise[0] = noise[0] * batch.action_mask[:, :1]
     action_t = flow.action_times(draws.t, _clean(batch, draws))
     xs = [flow.mix(noise[0], batch.action, action_t)]
+    if draws.roughness is not None:
+        xs[0] = xs[0] + noise[0] * (_clean(batch, draws) * draws.roughness[:, None])[..., None]
     if batch.physics is not None and len(noise) > 1:
         targets.append(batch.physics[:, len(config.window.physics) :])
         xs.append(flow.mix(noise[1], targets[1], draws.t[:, None]))
