@@ -13,8 +13,8 @@ from deft.models.rldx.config import RLDXConfig
 from deft.models.rldx.network import RLDX
 from deft.nn import flow
 
-# When acting, the given actions are the policy's own, which are rougher than demonstrations. A policy that has seen only
-# smooth ones extrapolates their noise, and shakes more with every chunk.
+# When acting, the given actions are the policy's own, which are rougher than demonstrations. A policy that has seen
+# only smooth ones extrapolates their noise, and shakes more with every chunk.
 ROUGHEST = 0.5
 
 
