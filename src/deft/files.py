@@ -66,7 +66,7 @@ def parse(kind: type[T], content: object, source: object) -> T:
 def require_empty(folder: Path) -> None:
     require(
         not folder.exists() or (folder.is_dir() and not any(folder.iterdir())),
-        f"{folder} already holds something, and Deft never overwrites. Choose another folder.",
+        f"{folder} already holds something else, and Deft never overwrites. Choose another folder.",
     )
 
 

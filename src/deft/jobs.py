@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from deft.errors import DeftError, require
-from deft.files import read_json, write_json
+from deft.files import read_json, require_empty, write_json
 
 SETTINGS = "run.json"
 
@@ -18,8 +18,7 @@ SETTINGS = "run.json"
 def is_resumed(folder: Path, settings: dict[str, Any], name: str = SETTINGS, ignoring: str = "") -> bool:
     """Whether `folder` holds this very job. One that holds anything else is refused."""
     if not (folder / name).exists():
-        is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-        require(is_free, f"{folder} already holds something else, and Deft never overwrites. Choose another folder.")
+        require_empty(folder)
         return False
     stored, asked = read_json(folder / name), json.loads(json.dumps(settings))
     pairs = {key: (stored.get(key, "not set"), asked.get(key, "not set")) for key in stored | asked if key != ignoring}

@@ -86,13 +86,9 @@ class Robot:
         def meaning(group: Group) -> str:
             if not isinstance(group, ActionGroup):
                 return ""
-            return (
-                " delta"
-                if group.delta
-                else f" target, learned relative to {group.relative_to}"
-                if group.relative_to
-                else " target"
-            )
+            if group.relative_to:
+                return f" target, learned relative to {group.relative_to}"
+            return " delta" if group.delta else " target"
 
         lines = [f"Robot {self.name!r}" + (f", {self.fps:g} steps a second" if self.fps else "")]
         lines += [f"  camera   {c.name} {'x'.join(map(str, c.size or ()))}" for c in self.cameras]

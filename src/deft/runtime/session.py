@@ -44,7 +44,7 @@ class Session:
 
     @property
     def max_delay(self) -> int:
-        """The longest that `act` takes."""
+        """The largest `delay` that `act` accepts."""
         is_trained = self._chunking.kind == "trained"
         return self._model.config.flow.trained_delay if is_trained else self._window.horizon - 1
 

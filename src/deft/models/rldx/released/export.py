@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +16,10 @@ from deft.models.rldx.released.robots import DEFAULT_SLOTS, GENERAL, LIMITS, POS
 from deft.models.rldx.released.weights import LM_HEAD, PER_ROBOT, head_layout, released_names
 from deft.nn import hub
 from deft.nn.decoder import DecoderConfig
+from deft.nn.hub import Json
 from deft.robot.robot import ActionGroup, Group
 from deft.robot.scaling import Scale, Scaling
 
-Json = dict[str, Any]
 LANGUAGE_KEY = "annotation.human.task_description"
 
 

@@ -1,14 +1,13 @@
 """A released checkpoint's embodiments: their groups, statistics and weight slots."""
 
-from typing import Any
 
 import numpy as np
 
 from deft.errors import require
+from deft.nn.hub import Json
 from deft.robot.robot import ActionGroup, Camera, Group, Robot
 from deft.robot.scaling import Scale, Scaling
 
-Json = dict[str, Any]
 GENERAL = "general_embodiment"  # the slot that new robots are fine-tuned in
 LIMITS = "deft_action_limits"  # an exported `Scaling.limits`, in config.json; other readers ignore it
 POSES: Json = {"XYZ_ROT6D": "rot6d", "XYZ_ROTVEC": "rotvec"}
