@@ -1,6 +1,5 @@
 """A released checkpoint's embodiments: their groups, statistics and weight slots."""
 
-
 import numpy as np
 
 from deft.errors import require
