@@ -5,7 +5,7 @@ from pathlib import Path
 
 import deft
 from deft.cli.output import print_scores
-from deft.sim.tasks import TASKS
+from deft.sim.metaworld import TASKS
 
 if __name__ == "__main__":
     demo = Path(sys.argv[1])

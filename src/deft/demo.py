@@ -12,7 +12,7 @@ from deft.jobs import claim
 from deft.progress import console
 from deft.runtime.policy import load
 from deft.sim.collect import collect
-from deft.sim.tasks import Simulator
+from deft.sim.tasks import open_task
 from deft.train.run import read_record
 from deft.train.trainer import train_policy
 
@@ -34,7 +34,7 @@ def run_demo(
     """The same call again goes on from where it stopped. The arguments are those of `deft demo`."""
     require(min(episodes, minutes, demonstrations) > 0, "Episodes, minutes and demonstrations must all be positive.")
     require(seed >= 0, f"The seed must not be negative, got {seed}.")
-    Simulator("pick-place").close()  # a missing simulator or OpenGL shows before any folder is made
+    open_task("pick-place").close()  # a missing simulator or OpenGL shows before any folder is made
     out, data, report = Path(out), Path(out, "data"), Path(out, "report")
     with claim(
         out, {"episodes": episodes, "seed": seed, "minutes": minutes, "demonstrations": demonstrations}, "demo.json"

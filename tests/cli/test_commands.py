@@ -32,7 +32,7 @@ def test_every_public_name_exists():
 
 
 def test_the_demo_from_end_to_end(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("deft.sim.tasks.Simulator.max_steps", 20)
+    monkeypatch.setattr("deft.sim.metaworld.MetaWorld.max_steps", 20)
     command = "demo", "--out", tmp_path, "--episodes", 2, "--minutes", 0.01, "--demonstrations", 3
     result = json.loads(run(*command, "--json"))
     assert [(task["task"], task["episodes"]) for task in result["tasks"]] == [

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import deft
-from deft.sim.tasks import TASKS, Simulator
+from deft.sim.metaworld import TASKS, MetaWorld
 from tests.factories import train
 
 
@@ -17,14 +17,14 @@ def first_picture(simulator, *start):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_the_expert_succeeds_and_standing_still_does_not(task):
-    with Simulator(task) as simulator:
+    with MetaWorld(task) as simulator:
         simulator.reset("evaluation", 0, 0)
-        assert not any(simulator.step({"move": np.zeros(3), "grip": np.zeros(1)}) for _ in range(100))
-        assert any(simulator.step(simulator.expert_action()) for _ in range(150))
+        assert not any(simulator.step({"move": np.zeros(3), "grip": np.zeros(1)}).succeeded for _ in range(100))
+        assert any(simulator.step(simulator.expert_action()).succeeded for _ in range(150))
 
 
 def test_a_start_state_depends_on_its_number_alone_and_evaluation_has_its_own():
-    with Simulator("pick-place") as simulator:
+    with MetaWorld("pick-place") as simulator:
         first = first_picture(simulator, "evaluation", 0, 3)
         for _ in range(60):
             simulator.step(simulator.expert_action())
@@ -34,10 +34,10 @@ def test_a_start_state_depends_on_its_number_alone_and_evaluation_has_its_own():
 
 
 def test_only_the_instruction_tells_the_faucet_tasks_apart(monkeypatch):
-    monkeypatch.setattr("deft.sim.tasks.zlib.crc32", lambda _: 0)  # the same layout for both
+    monkeypatch.setattr("deft.sim.simulator.zlib.crc32", lambda _: 0)  # the same layout for both
     seen = []
     for task in ("faucet-open", "faucet-close"):
-        with Simulator(task) as simulator:
+        with MetaWorld(task) as simulator:
             simulator.reset("evaluation", 0, 0)
             seen.append(simulator.observe())
     assert seen[0].pop("instruction") != seen[1].pop("instruction")
@@ -46,7 +46,7 @@ def test_only_the_instruction_tells_the_faucet_tasks_apart(monkeypatch):
 
 def test_a_collected_dataset_describes_the_simulated_robot(tmp_path):
     dataset = deft.open_dataset(deft.collect(["faucet-open", "pick-place"], tmp_path / "data", episodes=2))
-    Simulator.robot.require_signals_of(dataset.robot, "the dataset")
+    MetaWorld.robot.require_signals_of(dataset.robot, "the dataset")
     assert len({episode.fingerprint for episode in dataset.episodes}) == 4
     with pytest.raises(deft.DeftError, match="never overwrites"):
         deft.collect("pick-place", tmp_path / "data")
@@ -62,19 +62,19 @@ def test_without_opengl_the_packages_are_named(tmp_path):
 
 
 def test_training_can_start_after_rendering():
-    script = "from deft.sim.tasks import Simulator; Simulator('pick-place').close(); import torch._dynamo"
+    script = "from deft.sim.metaworld import MetaWorld; MetaWorld('pick-place').close(); import torch._dynamo"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_evaluation_resumes_and_is_the_same_with_workers_or_a_server(tmp_path, monkeypatch):
-    monkeypatch.setattr(Simulator, "max_steps", 12)
+    monkeypatch.setattr(MetaWorld, "max_steps", 12)
     policy, step, taken = (
         deft.load(train(deft.collect("pick-place", tmp_path / "data", 2), tmp_path / "run")),
-        Simulator.step,
+        MetaWorld.step,
         [],
     )
     monkeypatch.setattr(
-        Simulator, "step", lambda self, action: (taken.append(action["move"].sum()), step(self, action))[1]
+        MetaWorld, "step", lambda self, action: (taken.append(action["move"].sum()), step(self, action))[1]
     )
 
     def actions(source, episodes=3, **options):

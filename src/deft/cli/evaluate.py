@@ -23,6 +23,8 @@ def main(
     episodes: int | None = None,
     seed: int = 0,
     replan: int | None = None,
+    delay: int = 0,
+    no_rtc: bool = False,
     workers: int = 1,
     out: Path | None = None,
     plot: Path | None = None,
@@ -35,11 +37,13 @@ def main(
 
     Args:
         checkpoint: A checkpoint, a run's folder or a Hub id. With --task, also a server: ws://host:port.
-        task: pick-place, faucet-open, faucet-close, metaworld/<task> or libero/<suite>.
+        task: pick-place, faucet-open, faucet-close, skills/<task>, metaworld/<task> or libero/<suite>.
         data: A LeRobot dataset. Episodes that the policy was trained on are left out, unless there are no others.
         episodes: By default 50 of a task, or all of a recording.
         seed: Decides the start states and the noise.
-        replan: Steps between plans on a task. By default 5 for LIBERO, and otherwise half a chunk.
+        replan: Steps between plans on a task. By default 5 for LIBERO, 4 for skills, and otherwise half a chunk.
+        delay: Steps that the robot moves on while a plan is being made.
+        no_rtc: With a delay, switch to each new chunk without Real-Time Chunking.
         workers: Simulators that run side by side.
         out: A folder for each episode's video and result. The same command again resumes.
         plot: Where to draw predicted against recorded actions. By default a new file in a run's folder.
@@ -49,11 +53,13 @@ def main(
         json: Print one JSON object.
     """
     require((task is None) != (data is None), "Give either --task or --data.")
-    require(task or (replan, workers, out) == (None, 1, None), "--replan, --workers and --out go with --task.")
+    is_plain = (replan, delay, no_rtc, workers, out) == (None, 0, False, 1, None)
+    require(task or is_plain, "--replan, --delay, --no-rtc, --workers and --out go with --task.")
     if task is not None:
         policy = checkpoint if "://" in checkpoint else deft.load(checkpoint, robot=robot, device=device, dtype=dtype)
         with contextlib.redirect_stdout(sys.stderr):  # LIBERO prints, which would spoil the JSON
-            score = deft.evaluate_task(policy, task, 50 if episodes is None else episodes, seed, replan, workers, out)
+            count = 50 if episodes is None else episodes
+            score = deft.evaluate_task(policy, task, count, seed, replan, workers, out, delay, not no_rtc)
         print_json(score) if json else print_scores([score])
         return
     if not plot and Path(checkpoint, "run.json").exists() and os.access(checkpoint, os.W_OK):

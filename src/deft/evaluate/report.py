@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from deft.evaluate.rollouts import TaskScore, roll_out
 from deft.progress import progress
 from deft.runtime.policy import Policy
-from deft.sim.tasks import TASKS, Simulator
+from deft.sim.metaworld import TASKS
+from deft.sim.tasks import open_task
 
 VIDEOS = 3  # for each task; one is a failure, if there was any
 
@@ -32,7 +33,7 @@ def write_report(
                 : VIDEOS - len(failures)
             ]
             videos[score.task] += failures
-            with Simulator(score.task) as simulator:
+            with open_task(score.task) as simulator:
                 for episode in videos[score.task]:
                     roll_out(policy, simulator, seed, episode, video=folder / f"{score.task}-{episode}.mp4")
             report(len(videos))

@@ -24,6 +24,11 @@ class Window:
         """The most steps that the policy looks back."""
         return -min(self.frames[0] + self.memory[0], *self.physics, 0)
 
+    def looks_at(self, step: int, interval: int) -> bool:
+        """Whether any plan needs this step, if plans are made at multiples of `interval`."""
+        offsets = (*self.physics, *(moment + frame for moment in self.memory for frame in self.frames))
+        return any((step - offset) % interval == 0 for offset in offsets)
+
     def interval(self, steps: int | None) -> int:
         """Steps between plans: as asked, or half a chunk."""
         require(steps is None or 0 < steps <= self.horizon, f"Replan every 1 to {self.horizon} steps, not {steps}.")

@@ -9,8 +9,7 @@ import numpy as np
 
 from deft.errors import require
 from deft.robot.robot import Camera, Robot, widths
-from deft.robot.scaling import split
-from deft.runtime.chunk import Chunk
+from deft.robot.scaling import Signals, split
 from deft.runtime.observation import numbers
 
 SCENE = ("image", "agentview", "front_view", "front", "primary", "exterior_image_1_left")
@@ -37,10 +36,10 @@ class Translation:
     observation: dict[str, Any]
     is_libero: bool = False
 
-    def actions(self, chunk: Chunk) -> np.ndarray:  # -> [H, all groups]
+    def actions(self, chunk: Signals) -> np.ndarray:  # [..., d] each -> [..., all groups]
         """RLDX-1's `gripper_close` runs from 0 to 1. LIBERO opens only below 0, so it would never let go."""
         signed = "gripper_close" if self.is_libero else None
-        return np.concatenate([np.sign(2 * rows - 1) if name == signed else rows for name, rows in chunk.items()], 1)
+        return np.concatenate([np.sign(2 * rows - 1) if name == signed else rows for name, rows in chunk.items()], -1)
 
 
 def translate(message: Mapping[Any, Any], robot: Robot, is_libero: bool = False) -> Translation:

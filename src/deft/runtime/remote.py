@@ -36,8 +36,9 @@ class RemoteSession:
     def observe(self, observation: Observation, step: int) -> None:
         self._send(observation, {"step": step, "observe": True})
 
-    def act(self, observation: Observation, step: int | None = None) -> Chunk:
-        actions = numbers(self._send(observation, {"step": step}).get("actions"), f"The answer of {self._address}")
+    def act(self, observation: Observation, step: int | None = None, *, delay: int = 0) -> Chunk:
+        reply = self._send(observation, {"step": step, "delay": delay})
+        actions = numbers(reply.get("actions"), f"The answer of {self._address}")
         return Chunk(split(actions, widths(self.robot.action)), {}, {})
 
     def reset(self) -> None:

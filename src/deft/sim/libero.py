@@ -34,8 +34,8 @@ class Libero:
         self._suite = importlib.import_module("libero.libero.benchmark").get_benchmark_dict()[f"libero_{suite}"]()
         self._env: Any = None
 
-    def reset(self, split: str, seed: int, episode: int) -> None:
-        """`seed` does not move the start states, which are the benchmark's."""
+    def reset(self, episode: int) -> None:
+        """No seed moves the start states, which are the benchmark's."""
         from libero.libero.envs import OffScreenRenderEnv
 
         start, task = divmod(episode, self._suite.n_tasks)

@@ -7,7 +7,7 @@ import os
 import sys
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,17 @@ def import_mujoco() -> ModuleType:
         raise DeftError(NO_OPENGL.format(reason=error)) from error
 
 
+class Calibration(NamedTuple):
+    """A pinhole camera in OpenCV's axes: x right, y down, z forward. Pixel centres are at whole numbers."""
+
+    intrinsics: np.ndarray  # [3, 3]
+    extrinsics: np.ndarray  # [4, 4]: camera to world, in metres
+
+    def project(self, points: np.ndarray) -> np.ndarray:  # [..., 3] in the world -> [..., 2] as column, row
+        seen = (points - self.extrinsics[:3, 3]) @ self.extrinsics[:3, :3] @ self.intrinsics.T
+        return seen[..., :2] / np.maximum(seen[..., 2:], 1e-6)
+
+
 class Renderer:
     """Draws one model without shadows or reflections. Use it from the thread that made it."""
 
@@ -53,8 +64,8 @@ class Renderer:
         self._mujoco = mujoco = import_mujoco()
         self._model, self._data = model, data
         try:
-            # Without this default, a context that failed to start prints a traceback as it is collected.
-            self._gl = type("GLContext", (mujoco.GLContext,), {"_context": None})(MAX_SIDE, MAX_SIDE)
+            # MuJoCo's own finaliser prints a traceback if the context failed to start, or outlives the interpreter.
+            self._gl = type("GLContext", (mujoco.GLContext,), {"__del__": lambda _: None})(MAX_SIDE, MAX_SIDE)
             self._gl.make_current()
             self._context = mujoco.MjrContext(_for_drawing(model), mujoco.mjtFontScale.mjFONTSCALE_50)
         except Exception as error:  # each back end raises its own kind
@@ -65,7 +76,30 @@ class Renderer:
         for flag in ("mjRND_SHADOW", "mjRND_REFLECTION", "mjRND_SKYBOX"):
             self._scene.flags[getattr(mujoco.mjtRndFlag, flag)] = False
 
+    def show(self, model: Any, data: Any) -> None:
+        """Go on with another model. It must have the first one's meshes, textures and planes."""
+        self._model, self._data = model, data
+
     def draw(self, view: str | FreeView, height: int, width: int) -> np.ndarray:  # uint8 [h, w, 3]
+        image = np.empty((height, width, 3), np.uint8)
+        self._render(view, image, None)
+        return image[::-1].copy()
+
+    def draw_with_depth(self, view: str, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """Also float32 [h, w]: metres along the camera's axis, and 0 where nothing is in range."""
+        image, buffer = np.empty((height, width, 3), np.uint8), np.empty((height, width), np.float32)
+        self._render(view, image, buffer)
+        near, far = (self._model.stat.extent * z for z in (self._model.vis.map.znear, self._model.vis.map.zfar))
+        depth = near / (1 - buffer * (1 - near / far)) * (buffer < 1)
+        return image[::-1].copy(), depth[::-1].astype(np.float32)
+
+    def calibration(self, view: str, height: int, width: int) -> Calibration:
+        focal = height / 2 / np.tan(np.radians(self._model.camera(view).fovy[0]) / 2)
+        camera, extrinsics = self._data.camera(view), np.eye(4)
+        extrinsics[:3, :3], extrinsics[:3, 3] = camera.xmat.reshape(3, 3) * [1, -1, -1], camera.xpos
+        return Calibration(np.array([[focal, 0, (width - 1) / 2], [0, focal, (height - 1) / 2], [0, 0, 1]]), extrinsics)
+
+    def _render(self, view: str | FreeView, image: np.ndarray, depth: np.ndarray | None) -> None:
         mujoco, camera = self._mujoco, self._mujoco.MjvCamera()
         if isinstance(view, str):
             camera.type, camera.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, self._model.camera(view).id
@@ -75,15 +109,16 @@ class Renderer:
         self._gl.make_current()
         everything = mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(self._model, self._data, self._options, None, camera, everything, self._scene)
-        area, image = mujoco.MjrRect(0, 0, width, height), np.empty((height, width, 3), np.uint8)
+        area = mujoco.MjrRect(0, 0, image.shape[1], image.shape[0])
         mujoco.mjr_render(area, self._scene, self._context)
-        mujoco.mjr_readPixels(image, None, area, self._context)
-        return image[::-1].copy()
+        mujoco.mjr_readPixels(image, depth, area, self._context)
 
     def close(self) -> None:
-        self._gl.make_current()
-        self._context.free()
-        self._gl.free()
+        if self._context:
+            self._gl.make_current()
+            self._context.free()
+            self._gl.free()
+        self._context = None
 
 
 def _for_drawing(model: Any) -> Any:

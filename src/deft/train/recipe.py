@@ -42,6 +42,9 @@ class Recipe:
 
     modules: tuple[str, ...] = setting((), "Any of motion, memory and physics, to add to the model.")
     horizon: int | None = setting(None, "Actions in a chunk, if not the model's own number.", **POSITIVE)
+    picture_side: int | None = setting(None, "Shrink pictures to this many pixels squared.", **POSITIVE)
+    frames: int | None = setting(None, "Frames that the model sees, if not its own number.", **POSITIVE)
+    physics_weight: float | None = setting(None, "Of the loss on the physical signal's future; 0 predicts none.")
     trained_delay: int | None = setting(None, "Train Real-Time Chunking for delays up to this.")
     tuned_layers: int = setting(
         -1, "Of a trained backbone, tune only this many top decoder layers; -1 for all of it.", -1

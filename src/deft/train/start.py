@@ -100,6 +100,11 @@ def _configure(config: RLDXConfig, recipe: Recipe, sensed: set[int]) -> RLDXConf
     absent = [module for module in recipe.modules if not getattr(config, module, None)]
     config = with_modules(with_horizon(config, recipe.horizon), absent, max(sensed))
     action, flow, memory, physics = config.action, config.flow, config.memory, config.physics
+    if recipe.picture_side:
+        area = recipe.picture_side**2
+        config = replace(
+            config, images=replace(config.images, max_area=area, min_area=min(area, config.images.min_area))
+        )
     if recipe.state_dropout is not None:
         action = replace(action, state_dropout=recipe.state_dropout)
     if recipe.trained_delay is not None:
@@ -112,6 +117,9 @@ def _configure(config: RLDXConfig, recipe: Recipe, sensed: set[int]) -> RLDXConf
     if physics:
         dropout = physics.dropout if recipe.physics_dropout is None else recipe.physics_dropout
         physics = replace(physics, dropout=dropout, optional=physics.optional or 0 in sensed)
+        if recipe.physics_weight is not None:
+            physics = replace(physics, loss_weight=recipe.physics_weight, predict=recipe.physics_weight > 0)
+    config = replace(config, frames=recipe.frames or config.frames)
     return replace(config, action=action, flow=flow, memory=memory, physics=physics, chunk_length=None)
 
 

@@ -1,0 +1,137 @@
+"""The ten tasks, as a robot meets them: pictures, an instruction, its own state and what it feels."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from deft.errors import DeftError, require, require_choice, require_names
+from deft.robot.robot import widths
+from deft.robot.scaling import Signals, split
+from deft.sim.render import MAX_SIDE, Calibration, FreeView, Renderer
+from deft.sim.simulator import Scripted, Split, Status, episode_random
+from deft.sim.skills import dexterity, language, memory, motion, touch
+from deft.sim.skills.bodies import FPS, IMAGE_SIDE
+from deft.sim.skills.scene import Looks
+from deft.sim.skills.task import Task
+
+SKILLS: dict[str, type[Task]] = {
+    "place": language.Place,
+    "sequence": language.Sequence,
+    "conveyor": motion.Conveyor,
+    "ball": motion.Ball,
+    "box": memory.Box,
+    "shell": memory.Shell,
+    "plug": touch.Plug,
+    "fragile": touch.Fragile,
+    "handover": dexterity.Handover,
+    "hand": dexterity.Cage,
+}
+NAMES = [f"skills/{task}{variant}" for variant in ("", "-hard") for task in SKILLS]
+STATE_NOISE = 0.0005  # metres or radians; more than a load bends the servos
+FORCE_NOISE = 0.05  # newtons
+MOST_THINGS = 6
+LONGEST_DETOUR = 7  # steps
+
+
+class Skill(Scripted):
+    packages = ("mujoco",)
+    replan = 4
+    filming = (1, FPS)
+
+    def __init__(self, name: str, side: int = IMAGE_SIDE) -> None:
+        """`name` is one of `NAMES`, and `side` the pictures' size in pixels."""
+        require_choice("task", name, NAMES)
+        require(0 < side <= MAX_SIDE, f"Pictures are 1 to {MAX_SIDE} pixels a side, not {side}.")
+        self.name, self._size, self._is_hard = name, (side, side), name.endswith("-hard")
+        self._kind = SKILLS[name.removeprefix("skills/").removesuffix("-hard")]
+        self.robot, self.max_steps = self._kind.body.robot(side), self._kind.max_steps
+        self.start(np.random.default_rng(0))
+        self._renderer = Renderer(self.task.world.model, self.task.world.data)
+
+    def reset(self, split: Split, seed: int, episode: int) -> None:
+        self.start(episode_random(self.name, split, seed, episode))
+
+    def start(self, random: np.random.Generator) -> None:
+        layout, looks, self._noise = random.spawn(3)
+        self.task, self._best = self._kind(layout, Looks(looks, self._is_hard)), 0
+        self._settle()
+
+    def observe(self, cameras: Iterable[str] | None = None, depth: bool = False) -> dict[str, Any]:
+        """With `depth`, each camera also gives float32 [h, w] in metres."""
+        names, renderer = self.robot.camera_names if cameras is None else cameras, self._showing()
+        seen = {"state": self._state, "physics": self._physics, "instruction": self.task.instruction}
+        if not depth:
+            return seen | {"images": {name: renderer.draw(name, *self._size) for name in names}}
+        pairs = {name: renderer.draw_with_depth(name, *self._size) for name in names}
+        return seen | {kind: {name: pairs[name][i] for name in pairs} for i, kind in enumerate(("images", "depth"))}
+
+    def calibration(self) -> dict[str, Calibration]:
+        """Of each camera, where it is now."""
+        return {name: self._showing().calibration(name, *self._size) for name in self.robot.camera_names}
+
+    def step(self, action: Signals) -> Status:
+        task, expected = self.task, widths(self.robot.action)
+        require_names("action groups", action, expected)
+        for name, width in expected.items():
+            if np.shape(action[name]) != (width,) or not np.isfinite(action[name]).all():
+                raise DeftError(f"The action {name!r} should be {width} finite numbers, got {action[name]}.")
+        task.world.advance(task.world.rest if task.step < task.show else action)
+        task.step += 1
+        task.after_step()
+        self._settle()
+        has_failed = bool(task.has_failed())
+        if not has_failed:
+            self._best = max(self._best, self._reached)
+        return Status(self._best / len(self._subtasks), has_failed)
+
+    def expert_action(self) -> dict[str, np.ndarray]:
+        return dict(self.task.world.rest) if self.task.step < self.task.show else self.task.expert()
+
+    def disturbances(self, random: np.random.Generator) -> Iterator[Signals]:
+        task, hands = self.task, [arm.hand for arm in self.task.body.arms]
+        astray = task.show + random.integers(-LONGEST_DETOUR // 2, LONGEST_DETOUR + 1)
+        detour = random.uniform(-1, 1, (len(hands), 3)) * task.detour
+        for step in range(self.max_steps):
+            pushes = random.normal(0, task.wobble, (len(hands), 3)) + detour * (step < astray)
+            yield dict(zip(hands, pushes, strict=True))
+
+    def labels(self) -> dict[str, Any]:
+        """Rows of poses and boxes follow `objects.names`, and the rest are zero. A hidden thing has its box too."""
+        world, things = self.task.world, self.task.things
+        poses, corners = np.zeros((MOST_THINGS, 7), np.float32), [world.corners(name) for name in things]
+        poses[: len(things)] = [(*body.xpos, *body.xquat) for body in map(world.data.body, things)]
+        is_waiting = self.task.step < self.task.show
+        subtask = "watch" if is_waiting else self._subtasks[min(self._reached, len(self._subtasks) - 1)]
+        labels = {"subtask": subtask, "objects.names": ", ".join(things), "objects.poses": poses}
+        starts = np.cumsum([0, *map(len, corners[:-1])])
+        for camera, calibration in self.calibration().items():
+            pixels = ((calibration.project(np.concatenate(corners)) + 0.5) / self._size[0]).clip(0, 1)
+            labels[f"objects.boxes.{camera}"] = boxes = np.zeros((MOST_THINGS, 4), np.float32)
+            boxes[: len(things)] = np.hstack([np.minimum.reduceat(pixels, starts), np.maximum.reduceat(pixels, starts)])
+        return labels
+
+    def picture(self) -> np.ndarray:
+        return self._showing().draw(FreeView((0, 0, 0.05), distance=0.62, azimuth=75, elevation=-35), 240, 320)
+
+    def close(self) -> None:
+        self._renderer.close()
+
+    def _showing(self) -> Renderer:
+        self._renderer.show(self.task.world.model, self.task.world.data)
+        return self._renderer
+
+    def _settle(self) -> None:
+        """Read the sensors and the stages once a step, so that looking changes nothing."""
+
+        def noisy(signals: Signals, deviation: float) -> dict[str, np.ndarray]:
+            return {name: self._noise.normal(x, deviation).astype(np.float32) for name, x in signals.items()}
+
+        world, state = self.task.world, {}
+        world.refresh()
+        for arm in world.body.arms:
+            state |= {arm.hand: arm.position(world.data), arm.fingers[0].name: arm.read_fingers(world.data)}
+        self._state = noisy(state, STATE_NOISE)
+        self._physics = noisy(split(world.forces.mean(0), widths(self.robot.physics)), FORCE_NOISE)
+        self._subtasks, holds = zip(*self.task.stages(), strict=True)
+        self._reached = max((i for i, is_met in enumerate(holds, 1) if is_met), default=0)
