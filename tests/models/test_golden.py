@@ -133,6 +133,7 @@ def training_inputs(case, model):
         np.ones((2, 8), bool),
         case.section("train.physics.", ...),
         np.ones((2, 8), bool),
+        np.ones((2, len(calls)), bool),
     )
     noise = [torch.tensor(inputs[key]) for key in ("train.noise", "train.physics_noise") if key in inputs]
     return model.batch(samples), Draws(torch.tensor(inputs["train.t"]), noise, torch.zeros(2))

@@ -22,6 +22,7 @@ class Tables:
     def __init__(self) -> None:
         self.column = functools.lru_cache(16)(_read_column)
         self.places = functools.lru_cache(16)(_read_places)
+        self.footer = functools.lru_cache(16)(_read_footer)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +43,7 @@ class Rows:
         return found
 
     def numeric_columns(self) -> list[str]:
-        with _open(self.file) as file:
+        with _open(self.file, self.tables.footer(self.file)[0]) as file:
             return [field.name for field in file.schema_arrow if _is_numeric(field.type)]
 
     def column(self, name: str) -> np.ndarray:  # [T, d] for numbers, and [T] for anything else
@@ -55,8 +56,8 @@ class Rows:
         return self._embedded(column, self.places()[steps])
 
     def _embedded(self, column: str, places: np.ndarray) -> Iterator[np.ndarray]:
-        with _open(self.file) as file:
-            starts = np.cumsum([0] + [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)])
+        footer, starts = self.tables.footer(self.file)
+        with _open(self.file, footer) as file:
             group = functools.lru_cache(1)(lambda i: file.read_row_group(i, [column], use_threads=False)[column])
             for place, i in zip(places, starts.searchsorted(places, "right") - 1, strict=True):
                 encoded = group(i)[place - starts[i]]["bytes"].as_py()
@@ -67,10 +68,20 @@ class Rows:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[pq.ParquetFile]:
+def _open(path: Path, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
     require(path.exists(), f"{path} is missing.")
-    with reading(f"{path}, which is damaged or cut short", pa.ArrowException, cv2.error), pq.ParquetFile(path) as file:
+    with (
+        reading(f"{path}, which is damaged or cut short", pa.ArrowException, cv2.error),
+        pq.ParquetFile(path, metadata=footer) as file,
+    ):
         yield file
+
+
+def _read_footer(path: Path) -> tuple[pq.FileMetaData, np.ndarray]:
+    """Also each row group's first row. A footer grows with the episodes, so it must not be parsed for each."""
+    with _open(path) as file:
+        footer = file.metadata
+        return footer, np.cumsum([0] + [footer.row_group(i).num_rows for i in range(footer.num_row_groups)])
 
 
 def _read_column(path: Path, name: str) -> np.ndarray:

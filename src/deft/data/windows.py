@@ -24,14 +24,16 @@ def gather(steps: Steps, window: Window, rows: np.ndarray, images: dict[str, np.
     """`images` are those of `frames_needed`."""
     chunk, chunk_valid = steps.around(rows, range(window.horizon))
     touch, touch_valid = steps.around(rows, window.physics + window.physics_future)
+    moments = steps.around(rows, window.memory)[0]
     return Samples(
         images,
-        steps.instructions(steps.around(rows, window.memory)[0]),
+        steps.instructions(moments),
         _take(steps.state, rows),
         _take(steps.action, chunk),
         chunk_valid,
         _take(steps.physics, touch),
         touch_valid[:, len(window.physics) :],
+        np.diff(moments, prepend=-1) > 0,
     )
 
 

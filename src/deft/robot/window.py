@@ -46,6 +46,7 @@ class Samples:
     action_valid: np.ndarray  # bool [B, H]: false past the episode's end
     physics: dict[str, np.ndarray]  # [B, L + future, d]
     future_valid: np.ndarray  # bool [B, future]
+    is_new: np.ndarray  # bool [B, K]: false where a set of frames repeats the one before, as an episode starts
 
 
 def spaced(count: int, stride: int) -> tuple[int, ...]:

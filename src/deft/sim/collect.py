@@ -49,15 +49,14 @@ def _demonstrations(task: str, count: int, seed: int) -> Iterator[Recording]:
 
 
 def _demonstrate(simulator: Scripted, seed: int, episode: int) -> Recording:
-    """The hand is pushed off course while the expert's own action is recorded, which teaches how to recover."""
     for attempt in range(episode * ATTEMPTS, (episode + 1) * ATTEMPTS):
         simulator.reset("demonstration", seed, attempt)
         seen, actions, labels = [], [], []
-        for pushes in simulator.disturbances(np.random.default_rng([seed, attempt])):
+        for action, disturbed in simulator.demonstration(np.random.default_rng([seed, attempt])):
             seen.append(simulator.observe())
             labels.append(simulator.labels())
-            actions.append(action := simulator.expert_action())
-            status = simulator.step(action | {name: action[name] + push for name, push in pushes.items()})
+            actions.append(action)
+            status = simulator.step(disturbed)
             if status.succeeded:
                 images, state, physics = (
                     _stack([observation.get(kind, {}) for observation in seen])
@@ -70,5 +69,5 @@ def _demonstrate(simulator: Scripted, seed: int, episode: int) -> Recording:
     raise DeftError(f"The expert failed {simulator.name} {ATTEMPTS} times in a row. Check the versions of {versions}.")
 
 
-def _stack(steps: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+def _stack(steps: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     return {name: np.array([step[name] for step in steps]) for name in steps[0]}

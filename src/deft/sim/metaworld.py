@@ -112,9 +112,10 @@ class MetaWorld(Scripted):
         action = self._expert.get_action(self._truth.copy()).clip(-1, 1)
         return {"move": action[:3], "grip": action[3:]}
 
-    def disturbances(self, random: np.random.Generator) -> Iterator[Signals]:
-        steps = PATIENCE if self.name in TASKS else self.max_steps
-        return ({"move": push} for push in random.normal(0, WOBBLE, (steps, 3)))
+    def demonstration(self, random: np.random.Generator) -> Iterator[tuple[Signals, Signals]]:
+        for push in random.normal(0, WOBBLE, (PATIENCE if self.name in TASKS else self.max_steps, 3)):
+            action = self.expert_action()
+            yield action, action | {"move": action["move"] + push}
 
     def picture(self) -> np.ndarray:
         return self._renderer.draw(FreeView((0, 0.7, 0.12), distance=0.95, azimuth=215, elevation=-25), 240, 320)

@@ -74,8 +74,8 @@ class Scripted(Simulator):
     def expert_action(self) -> dict[str, np.ndarray]: ...
 
     @abstractmethod
-    def disturbances(self, random: np.random.Generator) -> Iterator[Signals]:
-        """What to add to each of the expert's actions, so that demonstrations show how to recover.
+    def demonstration(self, random: np.random.Generator) -> Iterator[tuple[Signals, Signals]]:
+        """At each step, the expert's action and a disturbed one to execute, so that the data shows how to recover.
 
         It ends when an expert that is not done has fumbled.
         """

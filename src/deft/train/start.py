@@ -14,7 +14,15 @@ from deft.errors import require
 from deft.models.rldx.config import RLDXConfig
 from deft.models.rldx.initial import initial
 from deft.models.rldx.network import RLDX
-from deft.models.rldx.presets import PRETRAINED, find_preset, new_tokenizer, with_horizon, with_modules, with_room
+from deft.models.rldx.presets import (
+    PRETRAINED,
+    find_preset,
+    new_tokenizer,
+    with_horizon,
+    with_modules,
+    with_pictures,
+    with_room,
+)
 from deft.models.rldx.released.export import has_released_form
 from deft.models.rldx.stored import Stored
 from deft.models.rldx.vlm import StoredVLM
@@ -98,13 +106,9 @@ class Origin:
 def _configure(config: RLDXConfig, recipe: Recipe, sensed: set[int]) -> RLDXConfig:
     """`sensed` holds the widths of the robots' physical signals."""
     absent = [module for module in recipe.modules if not getattr(config, module, None)]
-    config = with_modules(with_horizon(config, recipe.horizon), absent, max(sensed))
+    config = with_pictures(with_horizon(config, recipe.horizon), recipe.picture_side)
+    config = with_modules(config, absent, max(sensed))
     action, flow, memory, physics = config.action, config.flow, config.memory, config.physics
-    if recipe.picture_side:
-        area = recipe.picture_side**2
-        config = replace(
-            config, images=replace(config.images, max_area=area, min_area=min(area, config.images.min_area))
-        )
     if recipe.state_dropout is not None:
         action = replace(action, state_dropout=recipe.state_dropout)
     if recipe.trained_delay is not None:

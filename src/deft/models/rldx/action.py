@@ -145,6 +145,8 @@ class ActionModel(nn.Module):
         velocities = [self.robots[slot].velocity(self.readout(streams[0], time))]
         if self.physics and len(xs) > 1:
             velocities.append(self.physics.velocity(self.physics.readout(streams[1], time)))
+        if self.config.flow.predicts == "data":
+            return [(data.float() - x) / (1 - t)[:, None, None] for data, x in zip(velocities, xs, strict=True)]
         return velocities
 
 

@@ -1,6 +1,7 @@
 """Everything that fixes an RLDX network and its inputs."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from deft.errors import require
 from deft.nn.decoder import DecoderConfig
@@ -60,6 +61,12 @@ class FlowConfig:
     trained_delay: int = 0
     """The longest delay that Real-Time Chunking was trained for."""
     guided_steps: int = 3
+    predicts: Literal["velocity", "data"] = "velocity"
+    """What the network outputs, and its error is measured in. RLDX-1 predicts velocity.
+
+    A velocity's error is mostly about the noise, which a small network must carry through unharmed. The data's error
+    is mostly about what was observed.
+    """
 
 
 @dataclass(frozen=True)

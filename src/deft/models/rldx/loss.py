@@ -1,6 +1,6 @@
 """The training objective. Its random draws are an input, so that it is a plain function."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from deft.models.rldx.config import RLDXConfig
 from deft.models.rldx.network import RLDX
 from deft.nn import flow
 
+T = TypeVar("T")
 # When acting, the given actions are the policy's own, which are rougher than demonstrations. A policy that has seen
 # only smooth ones extrapolates their noise, and shakes more with every chunk.
 ROUGHEST = 0.5
@@ -31,6 +32,12 @@ class Batch(NamedTuple):
     physics: Tensor | None = None  # [B, L + H, P]: history, then future
     has_physics: Tensor | None = None  # bool [B]
     future_mask: Tensor | None = None  # bool [B, H]
+    distinct: tuple[Tensor, Tensor] | None = None
+    """If windows repeat: those to encode, [N], and for each of the B * K its place among them."""
+
+
+def distinct_windows(is_new: np.ndarray) -> tuple[Tensor, Tensor]:  # bool [B, K]
+    return torch.from_numpy(np.flatnonzero(is_new)), torch.from_numpy(is_new.cumsum() - 1)
 
 
 class Draws(NamedTuple):
@@ -101,9 +108,10 @@ def losses(network: RLDX, batch: Batch, draws: Draws, over: Tensor | None = None
     if batch.physics is not None and len(noise) > 1:
         targets.append(batch.physics[:, len(config.window.physics) :])
         xs.append(flow.mix(noise[1], targets[1], draws.t[:, None]))
-    parts = zip(
-        model(condition, xs, draws.t, action_t), targets, noise, _weights(config, batch, draws), over, strict=False
-    )
+    weights = _weights(config, batch, draws)
+    if config.flow.predicts == "data":
+        weights = tuple(w * (1 - draws.t)[:, None, None].square() for w in weights)
+    parts = zip(model(condition, xs, draws.t, action_t), targets, noise, weights, over, strict=False)
     action, *physics = (((v.float() - (x1 - x0)).square() * w).view(count, -1).sum(1) / n for v, x1, x0, w, n in parts)
     if physics and config.physics:
         return Losses(action + config.physics.loss_weight * physics[0], action, physics[0])
@@ -119,8 +127,13 @@ def predict(network: RLDX, batch: Batch, noise: list[Tensor]) -> Tensor:  # -> [
 
 
 def _perceive(network: RLDX, batch: Batch) -> Tensor:
-    context = tree_map_only(Tensor, lambda x: x.index_select(0, batch.instruction), network.backbone.read(batch.prompt))
-    windows = network.backbone.perceive(context, batch.images).unflatten(0, (len(batch.state), -1))
+    def take(tensors: T, rows: Tensor | None) -> T:
+        return tensors if rows is None else tree_map_only(Tensor, lambda x: x.index_select(0, rows), tensors)
+
+    encoded, places = batch.distinct or (None, None)
+    context = take(network.backbone.read(batch.prompt), take(batch.instruction, encoded))
+    windows = take(network.backbone.perceive(context, take(batch.images, encoded)), places)
+    windows = windows.unflatten(0, (len(batch.state), -1))
     return network.recall(windows[:, -1], network.entry(windows[:, :-1])) if network.memory else windows[:, 0]
 
 
@@ -132,14 +145,14 @@ def _condition(network: RLDX, cognition: Tensor, batch: Batch, has_memory: Tenso
 def _repeat(batch: Batch, draws: Draws) -> Batch:
     """What follows the backbone, once for each draw."""
     repeats = len(draws.t) // len(batch.state)
-    return Batch(*batch[:4], *tree_map_only(Tensor, lambda x: x.repeat_interleave(repeats, 0), batch[4:]))
+    return Batch(*batch[:4], *tree_map_only(Tensor, lambda x: x.repeat_interleave(repeats, 0), batch[4:-1]))
 
 
 def _clean(batch: Batch, draws: Draws) -> Tensor:  # -> bool [N, H]
     return torch.arange(batch.action.shape[1], device=draws.delay.device) < draws.delay[:, None]
 
 
-def _weights(config: RLDXConfig, batch: Batch, draws: Draws) -> tuple[Tensor, Tensor]:
+def _weights(config: RLDXConfig, batch: Batch, draws: Draws) -> tuple[Tensor, ...]:
     """What is left out has weight 0, so it is in neither the sum nor the divisor."""
     action = (batch.action_mask & ~_clean(batch, draws)[..., None]).float()
     if config.action.mask_padding:

@@ -13,7 +13,7 @@ from torch import Tensor
 from deft.errors import require
 from deft.models.rldx.backbone import PADDING, Prompt
 from deft.models.rldx.config import RLDXConfig
-from deft.models.rldx.loss import Batch
+from deft.models.rldx.loss import Batch, distinct_windows
 from deft.models.rldx.network import RLDX
 from deft.robot.robot import Robot
 from deft.robot.scaling import Scaling, Signals
@@ -110,6 +110,7 @@ class Model:
             pad_to(np.broadcast_to(samples.action_valid[..., None], action.shape), *shape),
             *self.physics(samples.physics, count),
             torch.from_numpy(samples.future_valid),
+            None if samples.is_new.all() else distinct_windows(samples.is_new),
         )
 
     def _tokenize(self, instruction: str) -> tuple[list[int], list[int]]:

@@ -1,5 +1,6 @@
 """Named sizes, and new models made from them for a given robot."""
 
+import math
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -54,7 +55,7 @@ PRESETS = {
             positions=8,
             dropout=0,
         ),
-        FlowConfig(),
+        FlowConfig(predicts="data"),
         cognition_tokens=4,
         frames=1,
         compress_layer=1,
@@ -83,7 +84,8 @@ def with_modules(config: RLDXConfig, modules: Collection[str], physics_width: in
         require_choice("module", module, MODULES)
     if "motion" in modules:
         width = config.tower.width * 4 // 9 // 8 * 8
-        motion = MotionConfig(config.tower.depth // 3, width, features=width // 2, fused=width)
+        side = min(9, math.isqrt(config.images.max_area) // config.tower.patch // 2 | 1)  # half the picture
+        motion = MotionConfig(config.tower.depth // 3, width, (5, side), features=width // 2, fused=width)
         config = replace(config, motion=motion, frames=max(config.frames, 4))
     if "memory" in modules:
         width, heads = config.decoder.width, max(1, config.decoder.heads // 2)
@@ -100,6 +102,14 @@ def with_horizon(config: RLDXConfig, horizon: int | None) -> RLDXConfig:
         return config
     positions = config.action.positions and max(config.action.positions, horizon)
     return replace(config, action=replace(config.action, horizon=horizon, positions=positions), chunk_length=None)
+
+
+def with_pictures(config: RLDXConfig, side: int | None) -> RLDXConfig:
+    if side is None:
+        return config
+    rule = config.images
+    require(side >= rule.multiple, f"This model's pictures are at least {rule.multiple} pixels a side, not {side}.")
+    return replace(config, images=replace(rule, max_area=side**2, min_area=min(side**2, rule.min_area)))
 
 
 def with_room(config: RLDXConfig, scalings: Sequence[Scaling]) -> RLDXConfig:

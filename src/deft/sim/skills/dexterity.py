@@ -14,7 +14,7 @@ class Handover(Task):
     body = PAIR
     max_steps = 80
     wobble = (0.004, 0.004, 0.002)
-    detour = (0.04, 0.1, 0)
+    choices = ()
     WORDINGS = (
         "hand the bar over and put it in the tray",
         "pass the bar to the right arm",
@@ -49,7 +49,7 @@ class Handover(Task):
         world, (left, right), bar = self.world, self.body.arms, self.world.at("bar")
         offer = left.command(self.MEETING - self.END, CLOSED)
         ready = right.command(self.MEETING + self.END + (0, 0, 0.06), OPEN)
-        if world.holds("bar", right):
+        if world.holds("bar", right) or self.is_above("bar", "tray"):
             if not left.is_open(world.data):
                 return left.command(self.hand, OPEN) | right.command(world.at(right.hand), CLOSED)
             return left.command((-0.12, 0, 0.14), OPEN) | self.put(world.at("tray") + self.END, right)
@@ -67,6 +67,7 @@ class Cage(Task):
     """A ball rolls out from between two fingers, so the hand closes four around it."""
 
     body = HAND
+    choices = ()
     max_steps = 60
     WORDINGS = (
         "put the ball in the tray",
@@ -87,10 +88,10 @@ class Cage(Task):
     def stages(self) -> Stages:
         return [
             ("move to the ball", self.is_over("ball")),
-            ("pick up the ball", self.world.holds("ball", self.arm)),
+            ("pick up the ball", self.is_carried("ball", "tray")),
             ("put the ball in the tray", self.lies_in("ball", "tray")),
         ]
 
     def expert(self) -> Action:
-        holds = self.world.holds("ball", self.arm)
-        return self.put(self.world.at("tray")) if holds else self.pick(self.world.at("ball"))
+        is_carried = self.is_carried("ball", "tray")
+        return self.put(self.world.at("tray")) if is_carried else self.pick(self.world.at("ball"))

@@ -23,6 +23,7 @@ class Place(Task):
 
     max_steps = 60
     moves: ClassVar[int] = 1
+    choices = (0, 2, 3, 5, 6, 8)
 
     def lay_out(self) -> None:
         random, looks = self.random, self.looks
@@ -45,7 +46,7 @@ class Place(Task):
         for i, (thing, place) in enumerate(self._moves):
             stages += [
                 (f"move to the {thing}", i == done and self.is_over(thing)),
-                (f"pick up the {thing}", i == done and self.world.holds(thing, self.arm)),
+                (f"pick up the {thing}", i == done and self.is_carried(thing, place)),
                 (f"put the {thing} in the {place}", i < done),
             ]
         return stages
@@ -55,8 +56,7 @@ class Place(Task):
 
     def expert(self) -> Action:
         thing, place = self._moves[min(self._done(), self.moves - 1)]
-        holds = self.world.holds(thing, self.arm)
-        return self.put(self.world.at(place)) if holds else self.pick(self.world.at(thing))
+        return self.put(self.world.at(place)) if self.is_carried(thing, place) else self.pick(self.world.at(thing))
 
     def _done(self) -> int:
         return len(list(itertools.takewhile(lambda move: self.lies_in(*move), self._moves)))

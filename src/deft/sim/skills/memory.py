@@ -12,6 +12,7 @@ SIDES = ("left", "middle", "right")
 class Choice(Task):
     show = 40
     max_steps = 80
+    roaming = (-0.15, -0.08, 0.09), (0.15, 0.12, 0.12)
 
     def choose(self) -> np.ndarray:
         """Draws the row of three and the answer. Returns a start for the hand, behind the row."""

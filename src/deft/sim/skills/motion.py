@@ -13,7 +13,6 @@ class Conveyor(Task):
     """The belt is a ring, since on a straight one the block's place would tell its direction and speed."""
 
     max_steps = 36
-    detour = (0.08, 0.08, 0)
     WORDINGS = (
         "pick the block off the conveyor",
         "grab the moving block",
@@ -60,9 +59,9 @@ class Ball(Task):
 
     max_steps = 24
     wobble = (0.015, 0.003, 0.002)
-    detour = (0.2, 0, 0)
     WORDINGS = ("stop the ball", "block the rolling ball", "meet the ball with the paddle", "keep the ball in play")
     START, LINE, HEIGHT = 0.2, -0.18, 0.07
+    roaming = (-0.15, LINE, HEIGHT), (0.15, LINE, HEIGHT)
 
     def lay_out(self) -> None:
         random, looks = self.random, self.looks

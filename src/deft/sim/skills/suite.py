@@ -31,7 +31,8 @@ NAMES = [f"skills/{task}{variant}" for variant in ("", "-hard") for task in SKIL
 STATE_NOISE = 0.0005  # metres or radians; more than a load bends the servos
 FORCE_NOISE = 0.05  # newtons
 MOST_THINGS = 6
-LONGEST_DETOUR = 7  # steps
+STEPS_A_LEG = 3  # of a detour, which has up to three
+CLEAR = 0.06  # a hand this high may be led anywhere
 
 
 class Skill(Scripted):
@@ -88,13 +89,24 @@ class Skill(Scripted):
     def expert_action(self) -> dict[str, np.ndarray]:
         return dict(self.task.world.rest) if self.task.step < self.task.show else self.task.expert()
 
-    def disturbances(self, random: np.random.Generator) -> Iterator[Signals]:
-        task, hands = self.task, [arm.hand for arm in self.task.body.arms]
-        astray = task.show + random.integers(-LONGEST_DETOUR // 2, LONGEST_DETOUR + 1)
-        detour = random.uniform(-1, 1, (len(hands), 3)) * task.detour
-        for step in range(self.max_steps):
-            pushes = random.normal(0, task.wobble, (len(hands), 3)) + detour * (step < astray)
-            yield dict(zip(hands, pushes, strict=True))
+    def demonstration(self, random: np.random.Generator) -> Iterator[tuple[Signals, Signals]]:
+        """At each choice, the hand is first led to places that have nothing to do with the goal.
+
+        Otherwise its pose would tell the goal in nearly every frame, and a policy would learn to go on the way it was
+        going instead of reading, watching or remembering.
+        """
+        task, choices = self.task, set(self.task.choices)
+        detour: list[np.ndarray] = []
+        for _ in range(self.max_steps):
+            action = self.expert_action()
+            moved = {arm.hand: random.normal(action[arm.hand], task.wobble) for arm in task.body.arms}
+            if self._reached in choices and task.step >= task.show and task.hand[2] > CLEAR:
+                choices.remove(self._reached)
+                places = random.uniform(*task.roaming, (3, 3)).repeat(STEPS_A_LEG, 0)
+                detour = list(places[: max(0, random.integers(-2, len(places)) + 1)])
+            if detour:
+                moved[task.arm.hand] = detour.pop()
+            yield action, action | moved
 
     def labels(self) -> dict[str, Any]:
         """Rows of poses and boxes follow `objects.names`, and the rest are zero. A hidden thing has its box too."""

@@ -24,8 +24,10 @@ class Task(ABC):
     """The first steps, in which the robot is locked. So it cannot use its pose to note what it sees."""
     wobble: ClassVar[Vector] = (0.007, 0.007, 0.003)
     """The deviation of the pushes on a demonstrating hand."""
-    detour: ClassVar[Vector] = (0.15, 0.15, 0)
-    """How far a demonstration's first moves may be led astray, so that the hand's pose does not tell the goal."""
+    choices: ClassVar[tuple[int, ...]] = (0,)
+    """The stages that begin with a choice of where to go."""
+    roaming: ClassVar[tuple[Vector, Vector]] = (-0.17, -0.16, 0.08), (0.17, 0.1, 0.1)
+    """The box in which a demonstrating hand is led astray at a choice."""
 
     instruction: str
     world: World
@@ -73,10 +75,16 @@ class Task(ABC):
     def is_lifted(self, name: str, height: float = 0.04) -> bool:
         return self.world.at(name)[2] > height and self.world.holds(name, self.arm)
 
+    def is_above(self, name: str, tray: str) -> bool:
+        return np.abs(self.world.at(name) - self.world.at(tray))[:2].max() < TRAY
+
+    def is_carried(self, name: str, tray: str) -> bool:
+        """Held, or just let go where it belongs."""
+        return self.world.holds(name, self.arm) or self.is_above(name, tray)
+
     def lies_in(self, name: str, tray: str) -> bool:
-        offset = np.abs(self.world.at(name) - self.world.at(tray))
         is_free = not any(self.world.touches(name, arm) for arm in self.body.arms)
-        return offset[:2].max() < TRAY and self.world.is_on_table(name) and is_free
+        return self.is_above(name, tray) and self.world.is_on_table(name) and is_free
 
     def pick(self, at: np.ndarray, lead: Vector = (0, 0), hover: float = HOVER, arm: Arm | None = None) -> Action:
         """Toward grasping at a point, which will have moved by `lead` after this step."""

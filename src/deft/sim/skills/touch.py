@@ -15,7 +15,7 @@ class Plug(Task):
 
     max_steps = 32
     wobble = (0.008, 0.008, 0)
-    detour = (0.02, 0.02, 0)
+    choices = ()
     WORDINGS = ("plug it in", "insert the plug", "push the plug into the socket", "find the socket and plug in")
     LENGTH, HOLE, MOUTH, SLOPE = 0.09, 0.012, 0.03, np.radians(25)
 
@@ -67,6 +67,7 @@ class Fragile(Task):
 
     max_steps = 60
     wobble = (0.004, 0.005, 0.002)
+    choices = ()
     WORDINGS = (
         "slide the parcel to the mat and lift it gently",
         "lift the parcel without crushing it",

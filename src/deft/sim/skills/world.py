@@ -10,6 +10,7 @@ from deft.sim.skills.bodies import FPS, Arm, Body
 from deft.sim.skills.scene import TIMESTEP, Vector, scene
 
 READINGS = 4  # of the force sensors, in a control step
+FULL_SCALE = 50  # newtons, at which they saturate
 SETTLING_STEPS = 3
 
 
@@ -40,7 +41,7 @@ class World:
             arm.drive(self.model, self.data, action)
         for reading in self._forces:
             self._mujoco.mj_step(self.model, self.data, round(1 / FPS / TIMESTEP / READINGS))
-            reading[:] = self.data.sensordata
+            reading[:] = self.data.sensordata.clip(-FULL_SCALE, FULL_SCALE)
         self.refresh()
 
     def refresh(self) -> None:

@@ -24,7 +24,8 @@ LANGUAGE_KEY = "annotation.human.task_description"
 
 
 def has_released_form(config: RLDXConfig) -> bool:
-    return (config.tower.form, config.tower.patch, config.compress_layer) == ("qwen", 16, 4)
+    form = config.tower.form, config.tower.patch, config.compress_layer, config.flow.predicts
+    return form == ("qwen", 16, 4, "velocity")
 
 
 def write_released(folder: Path, model: Model, vlm: str | None, dtype: torch.dtype) -> None:
