@@ -39,6 +39,17 @@ FAULTS = [
 ]
 
 
+def test_a_resting_robots_jitter_does_not_make_a_still_picture_frozen(tmp_path):
+    def rest(recording):
+        recording.images["top"][:30] = 99
+        recording.state["joints"][:30] = recording.state["joints"][30] + np.random.default_rng(0).normal(
+            0, 1e-3, (30, 3)
+        )
+
+    write_with(tmp_path / "data", rest)
+    assert "frozen_camera" not in [finding.kind for finding in deft.check_data(tmp_path / "data").findings]
+
+
 def write_with(folder, fault):
     recordings = [arm_recording(seed, 40) for seed in range(8)]
     fault(recordings[3])

@@ -151,3 +151,17 @@ def test_chosen_steps_are_found_by_seeking(tmp_path):
     write_video(tmp_path / "long.mp4", frames, 30)
     found = Clip(tmp_path / "long.mp4", 1 / 3, 4).frames(np.array([3, 4, 90, 109]), 110, None)
     assert [frame.mean() / 2 for frame in found] == pytest.approx([13, 14, 100, 119], abs=0.9)
+
+
+def test_a_files_footer_is_parsed_once_however_many_episodes_it_holds(tmp_path, monkeypatch):
+    def parses(count):
+        episodes, parsed = deft.open_dataset(write_arm_dataset(tmp_path / str(count), count)).episodes, []
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                pq, "ParquetFile", lambda path, metadata: parsed.append(not metadata) or real(path, metadata=metadata)
+            )
+            assert all(next(episode.frames("top")).shape == (32, 32, 3) for episode in episodes)
+        return sum(parsed)
+
+    real = pq.ParquetFile
+    assert parses(2) == parses(12)

@@ -132,7 +132,10 @@ def test_the_socket_is_felt_and_not_seen():
             offset = (world.at("socket") - world.at("cover"))[:2]
             for _ in range(12):
                 skill.step(
-                    {"hand": world.at("cover") + (0, 0, 0.05 + 0.09 * (skill.task.step < 5)), "grip": np.ones(1)}
+                    {
+                        "hand": world.at("cover") + np.array([0, 0, 0.14 if skill.task.step < 5 else 0.05]),
+                        "grip": np.ones(1),
+                    }
                 )
             push = -skill.observe()["physics"]["torque.wrist"][:2]
             assert push @ offset / np.linalg.norm(push) / np.linalg.norm(offset) > 0.9

@@ -280,3 +280,12 @@ def test_rldx_1_1s_nested_config_and_padding_rule(tmp_path):
     chunks = [FULL.load(folder).session().act(observation, noise=start) for start in (noise, other)]
     assert_same_chunk(*chunks, 0)
     assert not chunks[0].scaled["action"][:, 9:].any()
+
+
+def test_picture_side_frames_and_physics_weight_shape_the_model(arm_data, touch, tmp_path):
+    settings = {"picture_side": 16, "frames": 2, "physics_weight": 0, "modules": ["physics"], "steps": 1}
+    policy = deft.load(train(arm_data, tmp_path / "run", robot=touch, **settings))
+    assert (policy.model.config.images.size(32, 32), policy.window.frames) == ((16, 16), (-2, 0))
+    assert not policy.session().act(arm_observation(physics={"torque.hand": np.ones(1)}), 0).physics
+    with pytest.raises(deft.DeftError, match="at least 16 pixels"):
+        train(arm_data, tmp_path / "small", picture_side=8)

@@ -20,6 +20,7 @@ SAME_EVERYWHERE = ("damaged", "missing_instruction", "action_copies_state")  # t
 BLACK = 16  # of 255: a picture with nothing brighter
 FROZEN_SECONDS = 1.0
 FROZEN_CHANGE = 0.02  # of 255, on average; compression makes a repeated picture differ by less
+JITTER = 8  # typical steps; noise spans fewer
 OUTLIER = 3  # times the span of the 1st to 99th percentile, beyond it
 GLITCH = 20  # times the widest such span in its group: a brief value this far out would flatten its dimension
 GLITCH_STEPS = 3  # one that lasts longer may be a real, rare motion
@@ -134,9 +135,15 @@ def _check_pictures(episode: Episode, camera: str) -> Iterator[Finding]:
     start, end = max(edges.tolist(), key=lambda run: run[1] - run[0], default=(0, 0))
     state = np.concatenate(list(episode.state.values()), 1)
     is_long = end - start >= min(FROZEN_SECONDS * (episode.robot.fps or 1), max(2, len(episode) - 1))
-    if is_long and (np.ptp(state[start:end], 0) > 0.1 * np.ptp(state, 0)).any():
+    if is_long and _moves(state[start:end], np.ptp(state, 0)):
         message = f"the picture stays the same from step {start - 1} to {end - 1} while the robot moves"
         yield Finding("frozen_camera", end - start > len(episode) / 2, message, dimension=camera)
+
+
+def _moves(state: np.ndarray, spans: np.ndarray) -> bool:  # [T, d], [d]
+    """Over a tenth of some dimension's span, and further than a resting robot's sensors jitter."""
+    jitter = min(JITTER, len(state) - 1.5) * np.median(np.abs(np.diff(state, axis=0)), 0)
+    return bool((np.ptp(state, 0) > np.maximum(0.1 * spans, jitter)).any())
 
 
 def _check_together(steps: Steps) -> Iterator[Finding]:

@@ -32,7 +32,9 @@ class Place(Task):
             for colour, xy in zip(random.permutation(list(COLOURS))[:3], self._scatter(), strict=True)
         }
         trays = {
-            f"{side} tray": tray(f"{side} tray", (x, 0.13) + random.uniform(-0.015, 0.015, 2), looks.tint((0.7,) * 3))
+            f"{side} tray": tray(
+                f"{side} tray", random.uniform(-0.015, 0.015, 2) + np.array([x, 0.13]), looks.tint((0.7,) * 3)
+            )
             for side, x in SIDES.items()
         }
         self._blocks = list(blocks)

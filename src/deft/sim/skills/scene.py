@@ -59,7 +59,8 @@ class Looks:
             size, place = (*random.uniform(0.03, 0.1, 2), 1e-4), (*random.uniform(-0.25, 0.25, 2), 1e-4 * i)
             parts.append(geom("box", size, self.tint(table), place, euler=(0, 0, random.uniform(0, 90)), **GHOST))
         light = np.full(3, 0.5 + self._away(0.05, 0.15, 1))
-        eye, turn = np.array([0, -0.42, 0.62]) + self._away(0.004, 0.012, 3), (34, 0, 0) + self._away(0.3, 1, 3)
+        eye = np.array([0, -0.42, 0.62]) + self._away(0.004, 0.012, 3)
+        turn = np.array([34, 0, 0]) + self._away(0.3, 1, 3)
         return "".join(
             [
                 tag("light", directional="true", dir=(0.3, 0.5, -1), diffuse=light, specular=(0, 0, 0)),

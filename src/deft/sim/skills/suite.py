@@ -139,7 +139,8 @@ class Skill(Scripted):
         def noisy(signals: Signals, deviation: float) -> dict[str, np.ndarray]:
             return {name: self._noise.normal(x, deviation).astype(np.float32) for name, x in signals.items()}
 
-        world, state = self.task.world, {}
+        world = self.task.world
+        state: dict[str, np.ndarray] = {}
         world.refresh()
         for arm in world.body.arms:
             state |= {arm.hand: arm.position(world.data), arm.fingers[0].name: arm.read_fingers(world.data)}

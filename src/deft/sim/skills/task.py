@@ -63,7 +63,7 @@ class Task(ABC):
         self.world = World(self.body, [self.looks.room(), scenery, *things.values()], starts, tool, grip)
 
     def say(self, wordings: Sequence[str], **words: str) -> str:
-        return wordings[self.random.integers(len(wordings))].format(**words)
+        return wordings[int(self.random.integers(len(wordings)))].format(**words)
 
     @property
     def hand(self) -> np.ndarray:

@@ -106,7 +106,8 @@ class Fragile(Task):
     def expert(self) -> Action:
         hand, parcel, grip = self.hand, self.world.at("parcel"), grip_effort(self.MARGIN * self._least)
         if self._steps_held > 1:
-            return self.arm.command(hand + np.array([0, 0, self.PACE]), grip)
+            rise = self.PACE * (0.4 if hand[2] < 0.035 else 1)  # a jerk would shake it loose
+            return self.arm.command(hand + np.array([0, 0, rise]), grip)
         if not self._is_around():
             return self.pick(parcel) | {"grip": np.array([OPEN])}
         return self.arm.command((max(0, hand[0] - self.PACE), parcel[1], GRASP), grip if hand[0] < 0.012 else OPEN)

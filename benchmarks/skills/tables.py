@@ -1,0 +1,55 @@
+"""The scores as Markdown. Asking for one that is not there yet trains and evaluates it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks.skills.runs import MODULE_MINUTES, RUNS, Folder
+from deft.evaluate.intervals import wilson
+from deft.sim.skills.suite import SKILLS
+
+ABLATIONS = {"conveyor": ("frames", "four frames alone"), "plug": ("no-future", "no future-signal loss")}
+WITH_DIFFUSION = ("conveyor", "box", "plug")
+
+
+def module_row(runs: Folder, task: str, lerobot: str | None) -> list[str]:
+    module, minutes = MODULE_MINUTES[task]
+    row = [f"`{task}`", module, f"{minutes:g}", *(_cell(runs.score(name, task)) for name in (task, f"{task}-without"))]
+    name, label = ABLATIONS.get(task, (None, None))
+    row.append(f"{label}: {_cell(runs.score(f'{task}-{name}', task))}" if name else "")
+    return [*row, _cell(runs.diffusion_score(task, lerobot)) if lerobot and task in WITH_DIFFUSION else ""]
+
+
+def modules(runs: Folder, lerobot: str | None) -> str:
+    header = "Task", "Module", "Minutes", "With", "Without", "Ablation", "Diffusion Policy"
+    return _table(header, [module_row(runs, task, lerobot) for task in MODULE_MINUTES])
+
+
+def language(runs: Folder) -> str:
+    rows = [
+        [f"`{task}`", *(_cell(runs.score("language", task, swapped)) for swapped in (False, True))]
+        for task in RUNS["language"].weights
+    ]
+    return _table(("Task", "Its own instruction", "Another episode's"), rows)
+
+
+def one_checkpoint(runs: Folder) -> str:
+    scores = {task: [runs.score("finetune", task + split) for split in ("", "-hard")] for task in SKILLS}
+    rows = [
+        [f"`{task}`", *(x for s in pair for x in (_cell(s), f"{s['progress']:.2f}"))] for task, pair in scores.items()
+    ]
+    total = ["All"]
+    for column in zip(*scores.values(), strict=True):
+        won, count = (sum(score[key] for score in column) for key in ("successes", "episodes"))
+        total.append(_cell({"success_rate": won / count, "interval": wilson(won, count)}))
+        total.append(f"{sum(score['progress'] for score in column) / len(column):.2f}")
+    return _table(("Task", "Success", "Progress", "Hard: success", "Hard: progress"), [*rows, total])
+
+
+def _cell(score: dict[str, Any]) -> str:
+    low, high = score["interval"]
+    return f"{score['success_rate']:.0%} ({100 * low:.0f}\N{EN DASH}{100 * high:.0f})"
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|" + "---|" * len(header), *lines[1:]])
