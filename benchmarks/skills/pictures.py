@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from benchmarks.skills.runs import EPISODES, RUNS, Folder
+from benchmarks.skills.runs import EPISODES, Folder
 from deft.evaluate.rollouts import roll_out
 from deft.robot.scaling import Signals
 from deft.sim.simulator import Status
@@ -44,15 +44,14 @@ class Filmed(Skill):
 
 
 def animate(runs: Folder, folder: Path) -> None:
-    """Each task's first success, by its own policy if it has one, in real time."""
+    """Each task's first success, by its own policy, in real time."""
     for kind, tasks in KINDS.items():
         films = []
         for task in tasks:
-            name = task if task in RUNS else "language" if kind == "language" else "finetune"
-            episode = int(np.argmax(runs.score(name, task)["outcomes"]))
+            episode = int(np.argmax(runs.score(task, task)["outcomes"]))
             with Filmed(f"skills/{task}") as skill:
                 skill.film = []
-                roll_out(runs.policy(name, task), skill, 0, episode, skill.replan)
+                roll_out(runs.policy(task, task), skill, 0, episode, skill.replan)
                 films.append([*skill.film, skill.picture()])
         steps = range(max(map(len, films)) + FPS)
         frames = [Image.fromarray(np.hstack([film[min(i, len(film) - 1)] for film in films])) for i in steps]

@@ -18,11 +18,11 @@ from deft.train.run import read_record
 
 EPISODES = 100
 DEMONSTRATIONS = {
-    "place": 1200,
+    "place": 2000,
     "sequence": 800,
-    "conveyor": 1200,
+    "conveyor": 1500,
     "ball": 1500,
-    "box": 400,
+    "box": 700,
     "shell": 600,
     "plug": 800,
     "fragile": 500,
@@ -32,7 +32,7 @@ DEMONSTRATIONS = {
 MODULE_MINUTES = {
     "conveyor": ("motion", 5),
     "ball": ("motion", 5),
-    "box": ("memory", 3),
+    "box": ("memory", 6),
     "shell": ("memory", 8),
     "plug": ("physics", 1.5),
     "fragile": ("physics", 2.5),
@@ -55,15 +55,21 @@ def _shares(*weights: float) -> dict[str, float]:
     return dict(zip(SKILLS, weights, strict=True))
 
 
-RUNS = {"language": Run({"place": 1, "sequence": 3}, 15, settings={"batch_size": 64})}
+# Every colour is named in a sequence, so what the colours mean has to be learned from single moves first.
+RUNS = {
+    "place": Run({"place": 1}, 4, settings={"batch_size": 64, "learning_rate": 3e-3}),
+    "sequence": Run({"place": 1, "sequence": 5}, 11, start="place", settings={"batch_size": 64}),
+    "handover": Run({"handover": 1}, 2.5),
+    "hand": Run({"hand": 1}, 2),
+}
 for _task, (_module, _minutes) in MODULE_MINUTES.items():
     RUNS[_task] = Run({_task: 1}, _minutes, settings={"modules": [_module]})
     RUNS[f"{_task}-without"] = Run({_task: 1}, _minutes)
 RUNS["conveyor-frames"] = Run({"conveyor": 1}, RUNS["conveyor"].minutes, settings={"frames": 4})
 RUNS["plug-no-future"] = Run({"plug": 1}, RUNS["plug"].minutes, settings={"modules": ["physics"], "physics_weight": 0})
-RUNS["pretrain"] = Run(_shares(1, 4, 1, 1, 0.5, 0.5, 0.5, 1, 1.5, 1), 8, "pretrain", "language")
-RUNS["midtrain"] = Run(_shares(1, 3, 3, 3, 1, 3, 0.7, 1.3, 0.7, 0.5), 28, "midtrain", "pretrain")
-RUNS["finetune"] = Run(_shares(1, 3, 3, 3, 1, 3, 0.7, 1.3, 0.7, 0.5), 8, "finetune", "midtrain")
+RUNS["pretrain"] = Run(_shares(1, 4, 1, 1, 0.5, 0.5, 0.5, 1, 1.5, 1), 15, "pretrain", "sequence")
+RUNS["midtrain"] = Run(_shares(1, 3, 3, 3, 1, 3, 0.7, 1.3, 0.7, 0.5), 70, "midtrain", "pretrain")
+RUNS["finetune"] = Run(_shares(1, 3, 3, 3, 1, 3, 0.7, 1.3, 0.7, 0.5), 20, "finetune", "midtrain")
 
 
 class Swapped(Skill):

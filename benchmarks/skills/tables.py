@@ -24,12 +24,14 @@ def modules(runs: Folder, lerobot: str | None) -> str:
     return _table(header, [module_row(runs, task, lerobot) for task in MODULE_MINUTES])
 
 
-def language(runs: Folder) -> str:
-    rows = [
-        [f"`{task}`", *(_cell(runs.score("language", task, swapped)) for swapped in (False, True))]
-        for task in RUNS["language"].weights
-    ]
-    return _table(("Task", "Its own instruction", "Another episode's"), rows)
+def others(runs: Folder) -> str:
+    rows = []
+    for task in ("place", "sequence", "handover", "hand"):
+        run = RUNS[task]
+        minutes = run.minutes + (RUNS[run.start].minutes if run.start else 0)
+        swapped = _cell(runs.score(task, task, swapped=True)) if task in ("place", "sequence") else ""
+        rows.append([f"`{task}`", f"{minutes:g}", _cell(runs.score(task, task)), swapped])
+    return _table(("Task", "Minutes", "Success", "With another episode's instruction"), rows)
 
 
 def one_checkpoint(runs: Folder) -> str:

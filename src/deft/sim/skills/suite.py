@@ -32,6 +32,7 @@ STATE_NOISE = 0.0005  # metres or radians; more than a load bends the servos
 FORCE_NOISE = 0.05  # newtons
 MOST_THINGS = 6
 STEPS_A_LEG = 3  # of a detour, which has up to three
+LONGEST_SWERVE = 7  # steps
 CLEAR = 0.06  # a hand this high may be led anywhere
 
 
@@ -97,9 +98,11 @@ class Skill(Scripted):
         """
         task, choices = self.task, set(self.task.choices)
         detour: list[np.ndarray] = []
-        for _ in range(self.max_steps):
-            action = self.expert_action()
-            moved = {arm.hand: random.normal(action[arm.hand], task.wobble) for arm in task.body.arms}
+        astray = 0 if task.swerve is None else random.integers(-4, LONGEST_SWERVE + 1)
+        swerve = 0 if task.swerve is None else random.uniform(-1, 1, 3) * task.swerve
+        for step in range(self.max_steps):
+            action, off = self.expert_action(), swerve * (step < astray)
+            moved = {arm.hand: random.normal(action[arm.hand] + off, task.wobble) for arm in task.body.arms}
             if self._reached in choices and task.step >= task.show and task.hand[2] > CLEAR:
                 choices.remove(self._reached)
                 places = random.uniform(*task.roaming, (3, 3)).repeat(STEPS_A_LEG, 0)
