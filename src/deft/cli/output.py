@@ -22,12 +22,13 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str | float]]) ->
 
 def print_scores(scores: Iterable[Any]) -> None:
     print_table(
-        ["Task", "Succeeded", "95% interval", "Time to plan"],
+        ["Task", "Succeeded", "95% interval", "Progress", "Time to plan"],
         [
             (
                 score.task,
                 f"{score.success_rate:.0%} ({score.successes} of {score.episodes})",
                 "{:.0%} to {:.0%}".format(*score.interval),
+                f"{score.progress:.0%}",
                 f"{score.latency_ms['p50']:.1f} ms",
             )
             for score in scores

@@ -42,7 +42,7 @@ class Recipe:
 
     modules: tuple[str, ...] = setting((), "Any of motion, memory and physics, to add to the model.")
     horizon: int | None = setting(None, "Actions in a chunk, if not the model's own number.", **POSITIVE)
-    picture_side: int | None = setting(None, "Shrink pictures to this many pixels squared.", **POSITIVE)
+    picture_side: int | None = setting(None, "Shrink pictures to the area of a square of this side.", **POSITIVE)
     frames: int | None = setting(None, "Frames that the model sees, if not its own number.", **POSITIVE)
     physics_weight: float | None = setting(None, "Of the loss on the physical signal's future; 0 predicts none.")
     trained_delay: int | None = setting(None, "Train Real-Time Chunking for delays up to this.")
