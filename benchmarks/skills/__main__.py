@@ -26,22 +26,17 @@ def main(folder: Path, /, lerobot: str | None = None, cores: int = 2, one_checkp
     folder.mkdir(parents=True, exist_ok=True)
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
-    runs = Folder(folder)
+    runs = Folder(folder.resolve())
     with ProcessPoolExecutor(cores, multiprocessing.get_context("spawn")) as pool:
-        jobs = [pool.submit(_chain, runs, one_checkpoint)]
+        jobs = [pool.submit(tables.chain, runs, one_checkpoint)]
         jobs += [pool.submit(tables.module_row, runs, task, lerobot) for task in MODULE_MINUTES]
         for job in jobs:
             job.result()
-    text = "\n\n".join([tables.modules(runs, lerobot), *_chain(runs, one_checkpoint)])
+    text = "\n\n".join([tables.modules(runs, lerobot), *tables.chain(runs, one_checkpoint)])
     (folder / "tables.md").write_text(text + "\n", "utf-8")
     pictures.plot_delay(runs, folder / "delay.png")
     pictures.animate(runs, folder)
     print(text)
-
-
-def _chain(runs: Folder, one_checkpoint: bool) -> list[str]:
-    """The policy for all tasks goes on from the one for `sequence`."""
-    return [tables.others(runs), *([tables.one_checkpoint(runs)] if one_checkpoint else [])]
 
 
 if __name__ == "__main__":

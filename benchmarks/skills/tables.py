@@ -47,6 +47,11 @@ def one_checkpoint(runs: Folder) -> str:
     return _table(("Task", "Success", "Progress", "Hard: success", "Hard: progress"), [*rows, total])
 
 
+def chain(runs: Folder, with_one_checkpoint: bool) -> list[str]:
+    """The policy for all tasks goes on from the one for `sequence`, so one process must train both."""
+    return [others(runs), *([one_checkpoint(runs)] if with_one_checkpoint else [])]
+
+
 def _cell(score: dict[str, Any]) -> str:
     low, high = score["interval"]
     return f"{score['success_rate']:.0%} ({100 * low:.0f}\N{EN DASH}{100 * high:.0f})"
