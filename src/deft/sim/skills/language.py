@@ -24,6 +24,7 @@ class Place(Task):
     max_steps = 60
     moves: ClassVar[int] = 1
     choices = (0, 2, 3, 5, 6, 8)
+    swerve = (0.08, 0.08, 0)
 
     def lay_out(self) -> None:
         random, looks = self.random, self.looks

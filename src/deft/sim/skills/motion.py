@@ -13,7 +13,6 @@ class Conveyor(Task):
     """The belt is a ring, since on a straight one the block's place would tell its direction and speed."""
 
     max_steps = 36
-    choices = ()
     swerve = (0.08, 0.08, 0)
     WORDINGS = (
         "pick the block off the conveyor",

@@ -91,24 +91,25 @@ class Skill(Scripted):
         return dict(self.task.world.rest) if self.task.step < self.task.show else self.task.expert()
 
     def demonstration(self, random: np.random.Generator) -> Iterator[tuple[Signals, Signals]]:
-        """At each choice, the hand is first led to places that have nothing to do with the goal.
+        """At each choice the hand is first led astray: beside its goal, or to places that have nothing to do with it.
 
         Otherwise its pose would tell the goal in nearly every frame, and a policy would learn to go on the way it was
         going instead of reading, watching or remembering.
         """
-        task, choices = self.task, set(self.task.choices)
-        detour: list[np.ndarray] = []
-        astray = 0 if task.swerve is None else random.integers(-4, LONGEST_SWERVE + 1)
-        swerve = 0 if task.swerve is None else random.uniform(-1, 1, 3) * task.swerve
-        for step in range(self.max_steps):
-            action, off = self.expert_action(), swerve * (step < astray)
-            moved = {arm.hand: random.normal(action[arm.hand] + off, task.wobble) for arm in task.body.arms}
+        task, choices, hand = self.task, set(self.task.choices), self.task.arm.hand
+        astray: list[np.ndarray] = []
+        for _ in range(self.max_steps):
             if self._reached in choices and task.step >= task.show and task.hand[2] > CLEAR:
                 choices.remove(self._reached)
-                places = random.uniform(*task.roaming, (3, 3)).repeat(STEPS_A_LEG, 0)
-                detour = list(places[: max(0, random.integers(-2, len(places)) + 1)])
-            if detour:
-                moved[task.arm.hand] = detour.pop()
+                if task.swerve is None:
+                    places = random.uniform(*task.roaming, (3, 3)).repeat(STEPS_A_LEG, 0)
+                    astray = list(places[: max(0, random.integers(-2, len(places)) + 1)])
+                else:
+                    astray = [random.uniform(-1, 1, 3) * task.swerve] * random.integers(-4, LONGEST_SWERVE + 1)
+            action = self.expert_action()
+            moved = {arm.hand: random.normal(action[arm.hand], task.wobble) for arm in task.body.arms}
+            if astray:
+                moved[hand] = astray.pop() + (0 if task.swerve is None else moved[hand])
             yield action, action | moved
 
     def labels(self) -> dict[str, Any]:

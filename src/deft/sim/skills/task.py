@@ -29,7 +29,7 @@ class Task(ABC):
     roaming: ClassVar[tuple[Vector, Vector]] = (-0.17, -0.16, 0.08), (0.17, 0.1, 0.1)
     """The box in which a demonstrating hand is led astray at a choice."""
     swerve: ClassVar[Vector | None] = None
-    """How far beside its goal a demonstrating hand may aim at first, which shows how to correct a near miss."""
+    """If set, the hand instead aims up to this far beside its goal, which shows how to correct a near miss."""
 
     instruction: str
     world: World
