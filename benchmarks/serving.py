@@ -16,7 +16,7 @@ import psutil
 from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 import deft
-from deft.evaluate.bench import random_policy
+from deft.evaluate.bench import JOINTS, random_policy
 from deft.models.rldx.presets import PRESETS
 from tests.factories import train, write_arm_dataset
 from tests.serve.fuzz import fuzz
@@ -48,7 +48,7 @@ def serve(pipe: Any) -> None:
 def call(seed: int) -> tuple[dict[str, Any], np.ndarray]:
     random = np.random.default_rng(seed)
     images = {f"camera{i}": random.integers(256, size=(224, 224, 3), dtype=np.uint8) for i in range(2)}
-    return {"images": images, "state": {"joints": random.uniform(-1, 1, 48)}}, random.normal(size=(8, 48))
+    return {"images": images, "state": {"joints": random.uniform(-1, 1, JOINTS)}}, random.normal(size=(8, JOINTS))
 
 
 def overhead(port: int, pipe: Any) -> None:

@@ -5,7 +5,7 @@ from hypothesis import settings
 
 import deft
 from tests.cases import FULL, PLAIN
-from tests.factories import write_arm_dataset
+from tests.factories import write_arm_dataset, write_named_dataset
 
 RECORDINGS = Path(__file__).parents[2] / "shared" / "datasets"
 
@@ -43,3 +43,8 @@ def arm_run(arm_data, tmp_path_factory):
     out = tmp_path_factory.mktemp("runs") / "arm"
     deft.train_policy("rldx-tiny", arm_data, out, steps=200, batch_size=16, holdout=0.1, device="cpu")
     return out
+
+
+@pytest.fixture(scope="session")
+def named_data(tmp_path_factory):
+    return write_named_dataset(tmp_path_factory.mktemp("data") / "named")

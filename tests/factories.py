@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 import deft
 from deft.data.writer import Recording, write_dataset
@@ -100,3 +101,43 @@ def train(data, out, model="rldx-tiny", **options):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_tokenizer(folder, size, special=()):
+    """Whole words, and each digit alone, with the special tokens first as Gemma and Llama have them."""
+    words = "Task|State|Action|Subtask|turn|left|right|Q|A|In|Out|what"
+    marks = " \n:;,-?0123456789\N{LOWER ONE EIGHTH BLOCK}"
+    names = [*(special or ("<pad>", "<eos>", "<bos>")), "<unk>", *words.split("|"), *marks]
+    names += [f"word{i}" for i in range(size - len(names))]
+    tokenizer = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"word\d+|[A-Za-z]+|[^A-Za-z]"), "isolated")
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_special_tokens(names[:3])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
+
+
+def write_named_dataset(folder, episodes=6):
+    """`ARM` with groups that RDT can place, and with subtasks and boxes."""
+    robot = replace(
+        ARM, state=(Group("joints", 3), Group("gripper", 1)), action=(ARM.action[0], ActionGroup("base", 1, delta=True))
+    )
+
+    def recording(seed):
+        made = arm_recording(seed)
+        side = made.instruction.split()[1]
+        columns = {
+            "subtask": np.array([f"face the {side} wall"] * 20),
+            "objects.names": np.array(["floor, left wall, right wall"] * 20),
+            "objects.boxes.top": np.tile([[0, 0.5, 1, 1], [0, 0, 0.25, 0.5], [0.75, 0, 1, 0.5]], (20, 1, 1)),
+        }
+        state = {"joints": made.state["joints"], "gripper": made.state["hand"]}
+        action = {"joints": made.action["joints"], "base": made.action["speed"]}
+        return replace(made, state=state, action=action, columns=columns)
+
+    write_dataset(folder, robot, map(recording, range(episodes)))
+    return folder
+
+
+def named_observation(**changes):
+    return arm_observation(state={"joints": np.zeros(3), "gripper": np.zeros(1)}) | changes

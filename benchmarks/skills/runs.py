@@ -48,6 +48,7 @@ class Run:
     recipe: str = "tiny"
     start: str | None = None
     """The run that it goes on from."""
+    preset: str = "rldx-tiny"
     settings: dict[str, Any] = field(default_factory=dict)
 
 
@@ -70,6 +71,14 @@ RUNS["plug-no-future"] = Run({"plug": 1}, RUNS["plug"].minutes, settings={"modul
 RUNS["pretrain"] = Run(_shares(1, 4, 1, 1, 0.5, 0.5, 0.5, 1, 1.5, 1), 15, "pretrain", "sequence")
 RUNS["midtrain"] = Run(_shares(1, 3, 3, 3, 1, 3, 0.7, 1.3, 0.7, 0.5), 70, "midtrain", "pretrain")
 RUNS["finetune"] = Run(_shares(1, 3, 3, 3, 1, 3, 0.7, 1.3, 0.7, 0.5), 20, "finetune", "midtrain")
+
+FAMILY_MINUTES = {"pi0": 4, "pi05": 4, "pi0-fast": 10, "rdt": 6, "rt2": 6, "oft": 4}
+for _family, _minutes in FAMILY_MINUTES.items():
+    RUNS[_family] = Run({"place": 1}, _minutes, "family", preset=f"{_family}-tiny")
+RUNS["rdt-handover"] = Run({"handover": 1}, 4, "family", preset="rdt-tiny", settings={"batch_size": 32})
+RUNS["pi05-sequence"] = Run(
+    {"place": 1, "sequence": 2}, 18, "family", preset="pi05-tiny", settings={"modules": ["subtasks"]}
+)
 
 
 class Swapped(Skill):
@@ -96,7 +105,7 @@ class Folder:
     def checkpoint(self, name: str) -> Path:
         run = RUNS[name]
         return deft.train_policy(
-            self.checkpoint(run.start) if run.start else "rldx-tiny",
+            self.checkpoint(run.start) if run.start else run.preset,
             [self.data(task) for task in run.weights],
             self.root / "runs" / name,
             recipe=HERE / f"{run.recipe}.toml",

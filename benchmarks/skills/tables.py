@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from benchmarks.skills.runs import MODULE_MINUTES, RUNS, Folder
+from benchmarks.skills.runs import FAMILY_MINUTES, MODULE_MINUTES, RUNS, Folder
 from deft.evaluate.intervals import wilson
 from deft.sim.skills.suite import SKILLS
 
 ABLATIONS = {"conveyor": ("frames", "four frames alone"), "plug": ("no-future", "no future-signal loss")}
+FAMILY_RUNS = (*FAMILY_MINUTES, "rdt-handover", "pi05-sequence")
 WITH_DIFFUSION = ("conveyor", "box", "plug")
 
 
@@ -45,6 +46,20 @@ def one_checkpoint(runs: Folder) -> str:
         total.append(_cell({"success_rate": won / count, "interval": wilson(won, count)}))
         total.append(f"{sum(score['progress'] for score in column) / len(column):.2f}")
     return _table(("Task", "Success", "Progress", "Hard: success", "Hard: progress"), [*rows, total])
+
+
+def family_row(runs: Folder, name: str) -> list[str]:
+    run = RUNS[name]
+    task = list(run.weights)[-1]
+    score, size = runs.score(name, task), (runs.checkpoint(name) / "model.safetensors").stat().st_size
+    named = f", {score['subtask_accuracy']:.0%} of subtasks right" if score.get("subtask_accuracy") is not None else ""
+    cells = f"{run.minutes:g}", _cell(score) + named, f"{score['latency_ms']['p50']:.0f}", f"{size / 1e6:.1f}"
+    return [f"`{run.preset}`", f"`{task}`", *cells]
+
+
+def families(runs: Folder) -> str:
+    header = "Preset", "Task", "Minutes", "Success", "ms a plan", "Weights, MB"
+    return _table(header, [family_row(runs, name) for name in ("place", *FAMILY_RUNS)])
 
 
 def chain(runs: Folder, with_one_checkpoint: bool) -> list[str]:

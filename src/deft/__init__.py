@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from deft.evaluate.precision import fp8_drift
     from deft.evaluate.recorded import evaluate_data
     from deft.evaluate.rollouts import evaluate_task
+    from deft.nn.fast import FastTokenizer
     from deft.robot.robot import Robot
     from deft.runtime.chunk import Chunk
     from deft.runtime.policy import Policy, load
@@ -22,12 +23,14 @@ if TYPE_CHECKING:
     from deft.serve.server import Server
     from deft.serve.verify import verify
     from deft.sim.collect import collect
+    from deft.train.reword import reword
     from deft.train.trainer import train_policy
 
 __all__ = [
     "Chunk",
     "Dataset",
     "DeftError",
+    "FastTokenizer",
     "Policy",
     "Robot",
     "Server",
@@ -43,6 +46,7 @@ __all__ = [
     "load",
     "open_dataset",
     "push",
+    "reword",
     "run_demo",
     "train_policy",
     "verify",
@@ -62,6 +66,7 @@ _HOMES = {
     "evaluate.precision": ("fp8_drift",),
     "evaluate.recorded": ("evaluate_data",),
     "evaluate.rollouts": ("evaluate_task",),
+    "nn.fast": ("FastTokenizer",),
     "robot.robot": ("Robot",),
     "runtime.chunk": ("Chunk",),
     "runtime.policy": ("Policy", "load"),
@@ -69,6 +74,7 @@ _HOMES = {
     "serve.server": ("Server",),
     "serve.verify": ("verify",),
     "sim.collect": ("collect",),
+    "train.reword": ("reword",),
     "train.trainer": ("train_policy",),
 }
 

@@ -38,7 +38,9 @@ class Counter(Simulator):
 def teller(window, observed):
     """Each action tells the step it was planned at, the step it is for, and the delay that the policy was told."""
     session = SimpleNamespace(
-        act=lambda _, step, delay: {"joints": np.array([(step, step + row, delay) for row in range(8)])},
+        act=lambda _, step, delay: deft.Chunk(
+            {"joints": np.array([(step, step + row, delay) for row in range(8)])}, {}, {}
+        ),
         observe=lambda _, step: observed.append(step),
     )
     return SimpleNamespace(robot=ARM, window=window, device="cpu", dtype="", session=lambda seed: session)

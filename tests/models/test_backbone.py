@@ -11,10 +11,10 @@ from transformers import AutoModel, AutoTokenizer
 
 import deft
 from deft.files import locate
+from deft.models.families import PRETRAINED
 from deft.models.rldx.backbone import Backbone, Prompt
 from deft.models.rldx.config import MotionConfig
 from deft.models.rldx.motion import Motion
-from deft.models.rldx.presets import PRETRAINED
 from deft.nn.tower import merge_order
 from deft.nn.weights import fill
 from deft.runtime.checkpoint import HUB_FILES, open_checkpoint

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
-from deft.models.rldx.backbone import PADDING
 from deft.models.rldx.loss import Draws, losses
-from deft.models.rldx.plan import image_positions
+from deft.nn.tokens import PADDING
 from deft.nn.tower import cut_patches
+from deft.nn.vlm import image_positions
+from deft.ops.fused import Residual
 from deft.robot.window import Samples
 from tests.cases import FULL, assert_close, assert_same_chunk
 
@@ -64,11 +66,15 @@ def test_bfloat16_stays_within_its_rounding(case):
     assert_close(chunk.scaled["action"], case.outputs["actions_normalized"][0, 0], 0.07)
 
 
+def totals(tree):
+    return tree_map_only(Residual, Residual.total, tree, lambda x: isinstance(x, Residual))
+
+
 def test_traces(case):
     model, expected = case.model(), case.section("trace.", ..., case.outputs)
     backbone, observation, seen = model.network.backbone, case.observation(0, 0), {}
     for name, module in backbone.named_modules():
-        module.register_forward_hook(lambda _, args, result, name=name: seen.update({name: (args[0], result)}))
+        module.register_forward_hook(lambda _, args, result, name=name: seen.update({name: totals((args[0], result))}))
     windows = [observation["images"][name] for name in model.robot.camera_names]
     images = [
         torch.tensor(np.stack([model.config.images.apply(image) for image in window]))[None] for window in windows
@@ -134,6 +140,7 @@ def training_inputs(case, model):
         case.section("train.physics.", ...),
         np.ones((2, 8), bool),
         np.ones((2, len(calls)), bool),
+        np.zeros(2, bool),
     )
     noise = [torch.tensor(inputs[key]) for key in ("train.noise", "train.physics_noise") if key in inputs]
     return model.batch(samples), Draws(torch.tensor(inputs["train.t"]), noise, torch.zeros(2))

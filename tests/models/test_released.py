@@ -132,7 +132,7 @@ DAMAGE = {
     r"cognition is \[8, 56\], expected \[9, 56\]": configure(n_cog_tokens=9),
     "format_version 3": configure(format_version=3),
     "rope_vl_sa": configure(diffusion_model_cfg={"positional_embeddings": "rope_vl_sa"}),
-    "type 'pi0'": configure(model_type="pi0"),
+    "type 'octo'": configure(model_type="octo"),
     "Cannot read the config": configure(select_layer="six"),
     "statistics.json is missing": lambda folder: (folder / "statistics.json").unlink(),
     "no q01 and q99 for action 'gripper_close'": lambda folder: edit_json(

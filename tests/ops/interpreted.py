@@ -4,13 +4,15 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
-from deft.nn.layers import rotation
+from deft.nn.layers import rotation, to_bias
 from deft.ops import fused
 from tests.cases import FULL, assert_same_chunk
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 3e-2}
+HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16  # the interpreter cannot multiply in bfloat16
 
 
 @pytest.fixture(params=TOLERANCES, ids=str)
@@ -21,9 +23,9 @@ def random(request):
 
 def both(operation, *args):
     assert fused._kernels_for(torch.ones(1, device=DEVICE))
-    actual = operation(*args)
     with mock.patch.object(fused, "_kernels_on", return_value=None):
-        return actual, operation(*args)
+        expected = tree_map_only(torch.Tensor, torch.clone, operation(*args))  # a kernel may work in place
+    return operation(*args), expected
 
 
 def check(operation, *args):
@@ -33,17 +35,40 @@ def check(operation, *args):
 
 
 @pytest.mark.parametrize("width", [3, 72, 1153])
-@pytest.mark.parametrize(("center", "has_weight"), [(True, True), (True, False), (False, True)])
-def test_norms(random, width, center, has_weight):
-    weight, bias = random(width) if has_weight else None, random(width) if center and has_weight else None
+@pytest.mark.parametrize(
+    ("kind", "vectors"), [("layer", 2), ("layer", 0), ("rms", 1), ("rms", 3), ("variance", 1)], ids=str
+)
+def test_norms(random, width, kind, vectors):
+    weight, bias, gate = (random(width) if i < vectors else None for i in range(3))
     x = random(2, 5, width + 7)[:, 2:, :width] + 1
-    check(fused.norm, random(3, width + 7)[:, 7:], weight, bias, 1e-6, center)
-    check(fused.add_norm, x, random(2, width, 3).mT, weight, bias, 1e-5, center)
+    check(fused.add_norm, fused.Residual(random(3, width + 7)[:, 7:]), weight, bias, 1e-6, kind)
+    check(fused.add_norm, fused.Residual(x, random(2, width, 3).mT, gate), weight, bias, 1e-5, kind)
 
 
-@pytest.mark.parametrize("width", [1, 149, 1025])
-def test_glu(random, width):
-    check(fused.glu, random(2, 3, 2 * width + 5)[..., 5:])
+@pytest.mark.parametrize(("kind", "width"), [("swiglu", 1), ("swiglu", 1025), ("geglu", 149), ("gelu", 149)])
+def test_activations(random, kind, width):
+    x = 3 * random(2, 3, 2 * width + 5)[..., 5:]
+    check(fused.activate, x, kind)
+    check(fused.activate, x, kind, random(2, 4, 37)[:, 1:])
+
+
+@pytest.mark.parametrize(
+    ("batch", "queries", "cached", "heads", "kv_heads", "width", "bias_rows"),
+    [(1, 1, 0, 1, 1, 4, 0), (2, 70, 0, 2, 2, 72, 0), (2, 37, 45, 6, 2, 28, 37), (1, 5, 300, 8, 1, 256, 1)],
+)
+def test_attention(batch, queries, cached, heads, kv_heads, width, bias_rows):
+    """Against float64. The last case splits its keys, and hides all those of the first split."""
+    torch.manual_seed(0)
+    packed = torch.randn(batch, queries, heads + 2 * kv_heads, width, device=DEVICE).to(HALF)
+    cache = torch.randn(2, batch, cached, kv_heads, width, device=DEVICE).to(HALF)
+    visible = torch.rand(batch, 1, bias_rows, cached + queries, device=DEVICE) < 0.7
+    visible[..., : cached // 2] = False
+    bias = to_bias(visible, torch.float32) if bias_rows else None
+    actual, expected = (
+        fused.attend(*x.split([heads, kv_heads, kv_heads], 2), bias, tuple(kept) if cached else None)
+        for x, kept in ((packed, cache), (packed.double(), cache.double()))
+    )
+    torch.testing.assert_close(actual.double(), expected, atol=2 * torch.finfo(HALF).eps, rtol=torch.finfo(HALF).eps)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "width"), [(1, 1, 4), (6, 2, 28), (16, 16, 72)])
@@ -70,6 +95,18 @@ def test_to_fp8(random, width):
         )
     torch.testing.assert_close(rounded, expected, rtol=1 / 8, atol=2**-6)  # a tie may go either way
     assert (rounded == expected).float().mean() > 0.99
+
+
+def test_rounding_on_the_way_out(random):
+    x, weight = random(2, 3, 288), random(288)
+    for operation in (
+        lambda rounds: fused.add_norm(fused.Residual(x, x), weight, weight, 1e-6, "layer", rounds)[1],
+        lambda rounds: fused.activate(x, "swiglu", x[..., :32], rounds),
+    ):
+        (values, scales), exact = operation(True), operation(False).float().flatten(0, 1)
+        torch.testing.assert_close(scales * fused.FP8_MAX, exact.abs().amax(1, keepdim=True), rtol=1e-2, atol=0)
+        errors = (values.float().flatten(0, 1) * scales - exact).abs() / (exact.abs() + scales)
+        assert errors.quantile(0.9) < 1 / 15  # see above for the interpreter's others
 
 
 def test_a_whole_policy():

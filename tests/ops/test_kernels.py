@@ -2,9 +2,12 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
+
+from deft.ops.fused import Projection, Residual
 
 triton = pytest.importorskip("triton", reason="Triton exists only for Linux")
 
@@ -17,34 +20,28 @@ def test_kernels_equal_their_definitions():
     assert result.returncode == 0, result.stdout[-5000:]
 
 
-NORM = {"x_stride": "i32", "width": "i32", "eps": "fp32"}
-HEADS = {"rope": "*fp32", "eps": "fp32"} | dict.fromkeys(
-    ["qkv_stride", "rope_stride", "length", "start", "joined"], "i32"
-)
-
-
-@pytest.mark.parametrize(
-    ("name", "types", "constants"),
-    [
-        ("_add_norm", NORM, {"CENTER": True, "BLOCK": 2048}),
-        ("_add_norm", NORM, {"CENTER": False, "BLOCK": 4096, "update": None, "bias": None}),
-        ("_glu", NORM, {"BLOCK": 1024}),
-        ("_prepare_heads", HEADS, {"Q": 32, "KV": 8, "D": 128, "HEADS": 16, "BLOCK": 128}),
-        (
-            "_prepare_heads",
-            HEADS,
-            {"Q": 16, "KV": 16, "D": 72, "HEADS": 16, "BLOCK": 128, "q_weight": None, "k_weight": None},
-        ),
-        ("_to_fp8", NORM | {"out": "*fp8e4nv", "scales": "*fp32"}, {"LARGEST": 448.0, "BLOCK": 16384}),
-    ],
-)
-def test_kernels_compile_for_an_h100(name, types, constants):
+def test_kernels_compile_for_an_h100(monkeypatch):
+    """With the arguments of real calls, at the released sizes."""
     from triton.backends.compiler import GPUTarget
 
     from deft.ops import kernels
+    from deft.ops.kernels import attention, heads, rows
 
-    kernel = getattr(kernels, name)
-    signature = {arg: "constexpr" if arg in constants else types.get(arg, "*bf16") for arg in kernel.arg_names}
-    compiled = triton.compile(triton.compiler.ASTSource(kernel, signature, constants), GPUTarget("cuda", 90, 32))
-    assert ".target sm_90" in compiled.asm["ptx"]
-    assert compiled.asm["cubin"]
+    def compile_only(kernel, grid, *arguments, **options):
+        compiled.append(kernel.warmup(*arguments, grid=grid, EARLY=True, **options))
+
+    def blank(*shape):
+        return torch.empty(shape, dtype=torch.bfloat16)
+
+    compiled, driver = [], Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: -1)
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    for module in (attention, heads, rows):
+        monkeypatch.setattr(module, "launch", compile_only)
+    x, vector, rope = blank(1, 50, 6144), blank(6144), torch.empty(1, 50, 64, dtype=torch.complex64)
+    kernels.add_norm(Residual(x, x, vector), vector, vector, 1e-6, "layer", True)
+    kernels.activate(x, "swiglu", x, False)
+    kernels.prepare_heads([Projection(x, vector, vector)], rope, 32, 8, 1e-6)
+    kernels.attend(*blank(3, 12, 256, 16, 72), None, None)
+    kernels.attend(blank(1, 50, 8, 256), *blank(2, 1, 50, 1, 256), blank(1, 1, 1, 610), tuple(blank(2, 1, 560, 1, 256)))
+    assert {kernel.name for kernel in compiled} == {"_add_norm", "_activate", "_prepare_heads", "_attend", "_combine"}
+    assert all(".target sm_90" in kernel.asm["ptx"] and kernel.asm["cubin"] for kernel in compiled)

@@ -69,7 +69,7 @@ def test_physics_is_required_unless_the_policy_learned_to_do_without():
     without = FULL.observation(1, 1) | {"physics": {}}
     chunks = [FULL.policy.session().act(o, noise=FULL.noise(1, 1)) for o in (without, FULL.observation(1, 1))]
     assert_same_chunk(*chunks)
-    observation = {"images": {"camera0": np.zeros((32, 32, 3), np.uint8)}, "state": {"joints": np.zeros(48)}}
+    observation = {"images": {"camera0": np.zeros((32, 32, 3), np.uint8)}, "state": {"joints": np.zeros(7)}}
     with pytest.raises(deft.DeftError, match="lacks physics"):
         lively_policy(modules=["physics"]).session().act(observation | {"instruction": ""})
 

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from deft.runtime import graphs
-from deft.runtime.engine import Job
 from tests.cases import assert_close, assert_same_chunk
 from tests.runtime.robots import Robot
 
@@ -28,7 +27,7 @@ def test_no_stage_reads_a_value_or_touches_the_host(case, delay):
     """Meta tensors have no values, so a branch on data or a synchronisation would raise."""
     policy = case.load()
     job = policy.session(rtc="guided").prepare(case.observation(0, 0), delay=delay).job
-    context, images, query = tree_map_only(torch.Tensor, lambda x: x.to("meta"), Job(*job))
+    context, images, query = tree_map_only(torch.Tensor, lambda x: x.to("meta"), job.tensors)
     network = policy.model.network.to("meta")
 
     def stages():

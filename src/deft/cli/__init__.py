@@ -15,6 +15,7 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "data check": data.check,
     "data view": data.view,
     "data import": data.import_hdf5,
+    "data reword": data.reword,
     "train": train.main,
     "eval": evaluate.main,
     "serve": serve.main,

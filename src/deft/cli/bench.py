@@ -21,14 +21,14 @@ def main(
     """Measure latency on this machine, stage by stage.
 
     Args:
-        model: A checkpoint, or a preset (rldx-tiny, rldx-1), which gets random weights.
+        model: A checkpoint, or a preset (rldx-1, pi05-3b, rdt-1b and so on), which gets random weights.
         robot: Which robot, if the checkpoint knows several.
         device: By default the GPU, if there is one.
         dtype: float32, bfloat16 or fp8.
         cameras: How many a preset has.
         size: Height and width of the pictures, where the checkpoint does not say.
         horizon: A preset's chunk length.
-        modules: Any of motion, memory and physics, to add to a preset.
+        modules: To add to a preset, as in `deft train`.
         sessions: Also time this many robots in one batch.
         calls: Timed calls of each kind.
         seconds: The most time to spend on each kind.

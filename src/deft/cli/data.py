@@ -47,3 +47,15 @@ def import_hdf5(files: list[Path], /, out: Path, instruction: str | None = None)
         instruction: For files that hold none.
     """
     print(f"Wrote {deft.import_hdf5(files, out, instruction)}")
+
+
+def reword(path: str, /, chat: str, model: str, out: Path) -> None:
+    """Have a language model write a longer and a shorter wording of each instruction, as a recipe to train with.
+
+    Args:
+        path: A LeRobot dataset: a folder or a Hub id.
+        chat: An OpenAI-compatible endpoint, such as http://localhost:11434/v1. Its key, if any, is $DEFT_CHAT_KEY.
+        model: The name of the model there.
+        out: A new TOML file.
+    """
+    print(f"Wrote {deft.reword(path, out, chat, model)}. Read it over, then train with --recipe {out}")

@@ -61,6 +61,8 @@ def main(
             count = 50 if episodes is None else episodes
             score = deft.evaluate_task(policy, task, count, seed, replan, workers, out, delay, not no_rtc)
         print_json(score) if json else print_scores([score])
+        if not json and score.subtask_accuracy is not None:
+            print(f"The policy named the right subtask in {score.subtask_accuracy:.0%} of its plans.")
         return
     if not plot and Path(checkpoint, "run.json").exists() and os.access(checkpoint, os.W_OK):
         plot = next(path for i in itertools.count(1) if not (path := Path(checkpoint, f"actions-{i}.png")).exists())

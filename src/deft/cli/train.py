@@ -31,13 +31,13 @@ def main(
     """Train a policy on recordings. The same command again resumes.
 
     Args:
-        model: A preset (rldx-tiny, rldx-small, rldx-2b, rldx-1), or the folder or Hub id of a checkpoint, a Qwen3-VL
-            or a SmolVLM.
+        model: A preset, such as rldx-tiny, rldx-2b, pi05-tiny or rt2-small; or the folder or Hub id of a checkpoint or
+            of a vision-language model. rt2:, oft:, pi0:, pi05: or pi0-fast: before the latter chooses that family.
         data: LeRobot datasets: folders or Hub ids.
         out: The run's folder.
         settings: These override the recipe.
-        recipe: One of small, finetune, lora, midtrain and pretrain, or a TOML file. By default small or finetune,
-            by the model's size.
+        recipe: small, finetune, lora, midtrain, pretrain, pi05-pretrain, pi05-posttrain, rdt or a TOML file. The
+            default depends on the model.
         robot: A TOML file that overrides what is inferred about the robot; or one for each dataset, with - for none.
         device: By default the GPU, if there is one.
     """

@@ -18,24 +18,24 @@ from deft.data.steps import Steps
 from deft.errors import require
 from deft.files import cache_folder
 from deft.progress import progress
-from deft.robot.images import ImageRule
+from deft.robot.images import PictureRule
 
 DECODERS = min(os.cpu_count() or 1, 16)
 FILL_BYTES = 1 << 28  # decoded at once while a cache is written
 
 
-def frame_shapes(steps: Steps, rule: ImageRule) -> dict[str, tuple[int, ...]]:
+def frame_shapes(steps: Steps, rule: PictureRule) -> dict[str, tuple[int, ...]]:
     return {camera.name: (*rule.size(*camera.size), 3) for camera in steps.robot.cameras if camera.size}
 
 
-def bytes_per_step(steps: Steps, rule: ImageRule) -> int:
+def bytes_per_step(steps: Steps, rule: PictureRule) -> int:
     return sum(map(math.prod, frame_shapes(steps, rule).values()))
 
 
 class DecodedFrames:
     """The frames of some rising `rows`. Each episode is decoded in one sweep, which costs far less than seeking."""
 
-    def __init__(self, steps: Steps, rule: ImageRule, rows: np.ndarray) -> None:
+    def __init__(self, steps: Steps, rule: PictureRule, rows: np.ndarray) -> None:
         self._rows, places = rows, steps.episode_of(rows)
         self.images = {
             name: np.empty((len(rows), *shape), np.uint8) for name, shape in frame_shapes(steps, rule).items()
@@ -60,7 +60,7 @@ class DecodedFrames:
 class CachedFrames:
     """One file for a dataset, named after all that its content depends on. A changed dataset gets a new one."""
 
-    def __init__(self, steps: Steps, rule: ImageRule, limit: float) -> None:
+    def __init__(self, steps: Steps, rule: PictureRule, limit: float) -> None:
         """The least recently used files go when the cache would exceed `limit` bytes."""
         self._shapes, self._size, self._lock = frame_shapes(steps, rule), bytes_per_step(steps, rule), threading.Lock()
         path = cache_folder() / f"{_key(steps, rule)}.frames"
@@ -85,7 +85,7 @@ class CachedFrames:
         }
 
 
-def _key(steps: Steps, rule: ImageRule) -> str:
+def _key(steps: Steps, rule: PictureRule) -> str:
     def facts() -> Iterator[object]:
         yield rule, steps.robot.cameras
         for rows in (episode.rows for episode in steps.episodes):
@@ -108,7 +108,7 @@ def _make_room(needed: int, limit: float) -> None:
     )
 
 
-def _fill(path: Path, steps: Steps, rule: ImageRule) -> None:
+def _fill(path: Path, steps: Steps, rule: PictureRule) -> None:
     draft, count = path.with_name("frames.partial"), max(1, FILL_BYTES // bytes_per_step(steps, rule))
     try:
         with draft.open("wb") as file, progress("Decoding frames", len(steps)) as report:

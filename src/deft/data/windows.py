@@ -9,7 +9,7 @@ import numpy as np
 
 from deft.data.frames import CachedFrames, DecodedFrames, bytes_per_step
 from deft.data.steps import Moments, Steps
-from deft.robot.images import ImageRule
+from deft.robot.images import PictureRule
 from deft.robot.scaling import Signals
 from deft.robot.window import Samples, Window
 
@@ -34,10 +34,11 @@ def gather(steps: Steps, window: Window, rows: np.ndarray, images: dict[str, np.
         _take(steps.physics, touch),
         touch_valid[:, len(window.physics) :],
         np.diff(moments, prepend=-1) > 0,
+        ~steps.around(rows, [window.horizon])[1][:, 0],
     )
 
 
-def gather_once(steps: Steps, window: Window, rule: ImageRule, rows: np.ndarray) -> Samples:
+def gather_once(steps: Steps, window: Window, rule: PictureRule, rows: np.ndarray) -> Samples:
     needed = frames_needed(steps, window, rows)
     return gather(steps, window, rows, DecodedFrames(steps, rule, np.unique(needed)).take(needed))
 
@@ -45,7 +46,7 @@ def gather_once(steps: Steps, window: Window, rule: ImageRule, rows: np.ndarray)
 class Shuffled:
     """Every moment once an epoch, in an order that follows from the seed alone, with frames from the cache."""
 
-    def __init__(self, moments: Moments, window: Window, rule: ImageRule, seed: int, cache_bytes: float) -> None:
+    def __init__(self, moments: Moments, window: Window, rule: PictureRule, seed: int, cache_bytes: float) -> None:
         self._moments, self._window, steps = moments, window, moments.steps
         self._frames = CachedFrames(steps, rule, cache_bytes) if steps.robot.cameras else None
         self._order = functools.lru_cache(1)(
@@ -67,7 +68,7 @@ class Streamed:
     Each rank has segments of its own, so the order depends on the number of ranks too.
     """
 
-    def __init__(self, moments: Moments, window: Window, rule: ImageRule, seed: int, buffer_bytes: float) -> None:
+    def __init__(self, moments: Moments, window: Window, rule: PictureRule, seed: int, buffer_bytes: float) -> None:
         self._steps, self._window, self._rule, self._seed = moments.steps, window, rule, seed
         spans = zip(moments.starts, moments.ends, strict=True)
         self._segments = np.array(

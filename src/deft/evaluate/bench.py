@@ -15,10 +15,9 @@ import torch
 from deft.errors import require
 from deft.evaluate.stages import Stage, time_stages
 from deft.evaluate.timing import Budget, Timing, timed
-from deft.models.rldx.config import RLDXConfig
-from deft.models.rldx.model import Model
-from deft.models.rldx.network import RLDX
-from deft.models.rldx.presets import PRETRAINED, find_preset, new_tokenizer, with_horizon, with_modules, with_room
+from deft.models.families import PRETRAINED, family_of, find_preset
+from deft.models.family import Corpus
+from deft.models.model import Config
 from deft.nn.weights import fill
 from deft.progress import progress
 from deft.robot.robot import ActionGroup, Camera, Group, Robot
@@ -28,7 +27,8 @@ from deft.runtime.devices import DTYPES, choose_device, choose_dtype, staging_de
 from deft.runtime.policy import Policy, load
 
 INSTRUCTION = "pick up the red mug by its handle and put it on the small plate to the left of the sink"
-JOINTS = 48
+JOINTS = 7
+TORQUES = 48
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Latency:
 
 
 def bench(
-    model: str | Path | RLDXConfig,
+    model: str | Path | Config,
     *,
     robot: str | None = None,
     device: str | None = None,
@@ -74,9 +74,9 @@ def bench(
     """Time a checkpoint, or a preset with random weights. The arguments are those of `deft bench`."""
     require(min(cameras, sessions, calls, seconds) > 0, "Cameras, sessions, calls and seconds must all be positive.")
     began, budget = time.perf_counter(), Budget(calls, seconds)
-    config = model if isinstance(model, RLDXConfig) else find_preset(model)
+    config = find_preset(model) if isinstance(model, str | Path) else model
     if isinstance(model, str) and model in PRETRAINED:
-        config = open_checkpoint(PRETRAINED[model], or_vlm=True).config(None)
+        config = open_checkpoint(model, or_vlm=True).config(None)
     require(config or not (horizon or modules), "A checkpoint's horizon and modules are fixed. Give them for a preset.")
     if config:
         policy = random_policy(config, [size] * cameras, horizon, modules, device, dtype)
@@ -100,7 +100,7 @@ def bench(
         stages, loop_stages = time_stages(policy, window, Budget(calls, seconds / 4))
     where = torch.cuda.get_device_name(policy.device) if peak else f"{policy.device}, {torch.get_num_threads()} threads"
     return Latency(
-        "custom" if isinstance(model, RLDXConfig) else str(model),
+        str(model) if isinstance(model, str | Path) else "custom",
         config is not None,
         where,
         policy.dtype,
@@ -120,7 +120,7 @@ def bench(
 
 
 def random_policy(
-    config: RLDXConfig,
+    config: Config,
     sizes: Sequence[tuple[int, int]],
     horizon: int | None = None,
     modules: Sequence[str] = (),
@@ -130,14 +130,15 @@ def random_policy(
     """For timing alone: a made-up robot, and weights that were never trained."""
     where = choose_device(device)
     dtype = choose_dtype(dtype, where)
-    config = with_modules(with_horizon(config, horizon), modules, JOINTS)
-    cameras = tuple(Camera(f"camera{i}", size) for i, size in enumerate(sizes))
-    physics = (Group("torque.joints", JOINTS),) if config.physics else ()
-    robot = Robot("random", cameras, (Group("joints", JOINTS),), (ActionGroup("joints", JOINTS),), physics)
-    unit = Scale.between(-np.ones(JOINTS), np.ones(JOINTS))
-    scaling = Scaling(robot, {"joints": unit}, {"joints": unit}, {group.name: unit for group in physics})
-    with torch.device("meta"):
-        model = Model(RLDX(with_room(config, [scaling])), new_tokenizer(config, [INSTRUCTION]), scaling)
+    family, cameras = family_of(config), tuple(Camera(f"camera{i}", size) for i, size in enumerate(sizes))
+    physics = (Group("torque.joints", TORQUES),) * ("physics" in modules)
+    robot = Robot("random", cameras, (Group("joints", JOINTS),), (ActionGroup("joints", JOINTS),), physics, fps=30)
+    joints, torques = (Scale.between(-np.ones(width), np.ones(width)) for width in (JOINTS, TORQUES))
+    scaling = Scaling(robot, {"joints": joints}, {"joints": joints}, {group.name: torques for group in physics})
+    config = family.with_settings(config, [robot], {"horizon": horizon} | ({"modules": modules} if modules else {}))
+    walks = np.random.default_rng(0).normal(0, 0.03, (200, config.window.horizon, JOINTS)).cumsum(1)
+    config, tokenizer = family.fit(config, Corpus([scaling], [INSTRUCTION], lambda: [walks]), None)
+    model = family.model(family.blank(config), tokenizer, scaling)
     shapes = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
     # Drawing billions of numbers takes longer than all the rest, so each matrix repeats a random stretch.
     stretch = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))).to(where, DTYPES[dtype])
@@ -166,9 +167,8 @@ def random_observation(policy: Policy, sizes: Sequence[tuple[int, int]]) -> dict
 
 def _time_control_loop(policy: Policy, window: dict[str, Any], budget: Budget) -> tuple[Timing, Timing]:
     newest = window | {kind: {name: x[-1] for name, x in window[kind].items()} for kind in ("images", "physics")}
-    memory = policy.model.config.memory
     session, steps, observing = policy.session(0), itertools.count(1), []
-    interval = memory.stride if memory else policy.window.horizon
+    interval = -policy.window.memory[-2:][0] or policy.window.horizon
     session.act(newest, 0)
 
     def plan() -> float:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from deft.runtime.policy import Policy, load
 from deft.runtime.remote import RemotePolicy, RemoteSession, is_address
 from deft.sim.lanes import in_lanes
 from deft.sim.libero import Libero
-from deft.sim.simulator import Simulator
+from deft.sim.simulator import Scripted, Simulator
 from deft.sim.tasks import open_task
 
 
@@ -32,6 +32,8 @@ class Rollout:
     progress: float
     latencies: list[float]
     """Of each `act`, in seconds."""
+    subtasks: list[bool] = field(default_factory=list)
+    """Of each plan that named its subtask, whether the simulator calls it that too."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class TaskScore:
     outcomes: list[bool]
     latency_ms: dict[str, float]
     settings: dict[str, object]
+    subtask_accuracy: float | None = None
+    """Over all plans, if the policy writes subtasks and the task has labels for them."""
 
 
 def evaluate_task(
@@ -111,7 +115,11 @@ def evaluate_task(
     outcomes, latencies = [r.succeeded for r in rollouts], np.concatenate([r.latencies for r in rollouts])
     latency = {f"p{percent}": 1000 * float(np.percentile(latencies, percent)) for percent in (50, 99)}
     won, reached = sum(outcomes), float(np.mean([r.progress for r in rollouts]))
-    return TaskScore(name, episodes, won, won / episodes, wilson(won, episodes), reached, outcomes, latency, settings)
+    named = [is_right for rollout in rollouts for is_right in rollout.subtasks]
+    accuracy = sum(named) / len(named) if named else None
+    return TaskScore(
+        name, episodes, won, won / episodes, wilson(won, episodes), reached, outcomes, latency, settings, accuracy
+    )
 
 
 def roll_out(
@@ -128,7 +136,7 @@ def roll_out(
     simulator.reset("evaluation", seed, episode)
     replan, session = policy.window.interval(replan), policy.session(seed * 1_000_003 + episode)
     cameras, (steps_a_picture, video_fps) = policy.robot.camera_names, simulator.filming
-    latencies, pictures = [], []
+    latencies, pictures, subtasks = [], [], []
     coming: dict[int, tuple[int, Chunk]] = {}  # by the step at which it arrives: the step it was planned at, and it
     with contextlib.closing(session) if isinstance(session, RemoteSession) else contextlib.nullcontext():
         for step in range(simulator.max_steps):
@@ -138,6 +146,13 @@ def roll_out(
                 seen, late, began = simulator.observe(cameras), delay * (step > 0), time.perf_counter()
                 coming[step + late] = step, session.act(seen, step, delay=late * rtc)
                 latencies.append(time.perf_counter() - began)
+                said = coming[step + late][1].subtask
+                if (
+                    said is not None
+                    and isinstance(simulator, Scripted)
+                    and (label := simulator.labels().get("subtask"))
+                ):
+                    subtasks.append(said == label)
             elif policy.window.looks_at(step, replan):
                 session.observe(simulator.observe(cameras), step)
             if step in coming:
@@ -147,7 +162,7 @@ def roll_out(
                 break
     if video:
         write_video(video, pictures + [simulator.picture()] * (video_fps // 2), video_fps)
-    return Rollout(status.succeeded, status.progress, latencies)
+    return Rollout(status.succeeded, status.progress, latencies, subtasks)
 
 
 def _open(task: str, policy: Policy | RemotePolicy) -> Simulator:

@@ -5,14 +5,46 @@ A flow moves a list of tensors together. The first is the action chunk, [B, H, D
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 MAX_GUIDANCE = 5.0
-Velocity = Callable[[Sequence[Tensor], Tensor, Tensor], list[Tensor]]  # (xs, t [B], each action's own t [B, H])
+Velocity = Callable[[Sequence[Tensor], int], list[Tensor]]  # of these values, at this step of the solver
+
+
+@dataclass(frozen=True)
+class FlowConfig:
+    steps: int = 4
+    beta: tuple[float, float] = (1.5, 1.0)
+    """Training draws the time as `(1 - Beta) * max_time`."""
+    max_time: float = 0.999
+    trained_delay: int = 0
+    """The longest delay that Real-Time Chunking was trained for."""
+    guided_steps: int = 3
+    predicts: Literal["velocity", "data"] = "velocity"
+    """What the network outputs, and its error is measured in. The released models predict velocity.
+
+    A velocity's error is mostly about the noise, which a small network must carry through unharmed. The data's error
+    is mostly about what was observed.
+    """
+
+    def draw_times(self, count: int, random: np.random.Generator) -> Tensor:  # -> [count]
+        return torch.from_numpy((1 - random.beta(*self.beta, count)) * self.max_time).float()
+
+    def times(self, device: torch.device) -> Tensor:  # -> [steps]
+        """At which the solver asks for the velocity."""
+        return torch.arange(self.steps, device=device) / self.steps
+
+    def velocity(self, output: Tensor, x: Tensor, t: Tensor) -> Tensor:  # [B, H, D] twice, and [B or 1]
+        return (output.float() - x) / (1 - t)[:, None, None] if self.predicts == "data" else output
+
+    def errors(self, velocity: Tensor, noise: Tensor, data: Tensor, t: Tensor) -> Tensor:  # -> [B, H, D], squared
+        errors = (velocity.float() - (data - noise)).square()
+        return errors * (1 - t)[:, None, None].square() if self.predicts == "data" else errors
 
 
 class Leftover(NamedTuple):
@@ -22,6 +54,10 @@ class Leftover(NamedTuple):
     frozen: Tensor  # bool [B, H]: rows that are copied as they are (the trained kind)
     weights: Tensor | None  # [B, H]: how hard each row is pulled toward `actions` (the guided kind)
 
+    @staticmethod
+    def nothing(like: Tensor) -> "Leftover":
+        return Leftover(torch.zeros_like(like), torch.zeros_like(like[..., 0], dtype=torch.bool), None)
+
 
 def guidance_weights(horizon: int, delay: int, left: int) -> np.ndarray:  # -> [H]
     """1 on the rows that run during inference, fading to 0 where the last chunk ends."""
@@ -30,22 +66,26 @@ def guidance_weights(horizon: int, delay: int, left: int) -> np.ndarray:  # -> [
 
 
 def sample(
-    velocity: Velocity, noise: Sequence[Tensor], steps: int, leftover: Leftover, guided_steps: int
+    velocity: Velocity, noise: Sequence[Tensor], config: FlowConfig, leftover: Leftover, columns: Tensor | None = None
 ) -> list[Tensor]:
-    """Euler's method from `noise`, in float32."""
+    """Euler's method from `noise`, in float32. The actions are held at zero where `columns` [B, 1, D] is zero."""
 
     def freeze(xs: Sequence[Tensor]) -> list[Tensor]:
         return [torch.where(leftover.frozen[..., None], leftover.actions, xs[0]), *xs[1:]]
 
-    xs = freeze(noise)
-    for i in range(steps):
-        t = xs[0].new_full(xs[0].shape[:1], i / steps)
-        times = t, action_times(t, leftover.frozen)
-        if leftover.weights is not None and i < guided_steps:
-            vs = _guide(velocity, xs, times, i / steps, leftover.actions, leftover.weights)
+    def mask(xs: Sequence[Tensor]) -> list[Tensor]:
+        return [xs[0] if columns is None else xs[0] * columns, *xs[1:]]
+
+    def masked(xs: Sequence[Tensor], step: int) -> list[Tensor]:
+        return mask(velocity(mask(xs), step))
+
+    xs = freeze(mask(noise))
+    for i in range(config.steps):
+        if leftover.weights is not None and i < config.guided_steps:
+            vs = _guide(masked, xs, i, i / config.steps, leftover.actions, leftover.weights)
         else:
-            vs = velocity(xs, *times)
-        xs = freeze([x.add(v, alpha=1 / steps) for x, v in zip(xs, vs, strict=True)])
+            vs = masked(xs, i)
+        xs = freeze([x.add(v, alpha=1 / config.steps) for x, v in zip(xs, vs, strict=True)])
     return xs
 
 
@@ -58,11 +98,11 @@ def mix(noise: Tensor, data: Tensor, t: Tensor) -> Tensor:  # [B, H, D], with t 
 
 
 def _guide(
-    velocity: Velocity, xs: Sequence[Tensor], times: tuple[Tensor, Tensor], t: float, target: Tensor, weights: Tensor
+    velocity: Velocity, xs: Sequence[Tensor], step: int, t: float, target: Tensor, weights: Tensor
 ) -> list[Tensor]:
     with torch.enable_grad():
         x = xs[0].detach().requires_grad_()
-        v, *others = velocity([x, *xs[1:]], *times)
+        v, *others = velocity([x, *xs[1:]], step)
         estimate = x + (1 - t) * v.float()
         (pull,) = torch.autograd.grad(estimate, x, weights[..., None] * (target - estimate.detach()))
     t = min(max(t, 0.01), 0.99)

@@ -1,4 +1,4 @@
-"""Qwen3-VL and SmolVLM as Hugging Face stores them: their configs, and each of our tensors made from theirs."""
+"""Vision-language models as Hugging Face stores them: their configs, and each of our tensors made from theirs."""
 
 import math
 import re
@@ -11,6 +11,8 @@ from torch import Tensor
 from deft.errors import require
 from deft.nn.decoder import DecoderConfig
 from deft.nn.tower import TowerConfig
+from deft.nn.vlm import Template, VLMConfig
+from deft.nn.weights import TensorFiles
 
 Json = dict[str, Any]
 # A name is translated one piece at a time from the left: a pattern, what it becomes, and the table for the rest.
@@ -32,12 +34,12 @@ QWEN_TOWER: Table = [
     (r"merger\.", "merger.", MERGER),
 ]
 SIGLIP_BLOCK = leaves(qkv="self_attn.{q,k,v}_proj", out="self_attn.out_proj", mlp__up="mlp.fc1", mlp__down="mlp.fc2")
-SMOL_TOWER: Table = [
-    *leaves(patches="vision_model.embeddings.patch_embedding"),
-    *leaves(positions="vision_model.embeddings.position_embedding.weight"),
-    *leaves(merger__norm="vision_model.post_layernorm", merger__mlp="connector.modality_projection.proj"),
-    (r"blocks\.(\d+)\.", r"vision_model.encoder.layers.\1.", [*SIGLIP_BLOCK, ("norm", "layer_norm", [])]),
+SIGLIP: Table = [
+    *leaves(patches="embeddings.patch_embedding", positions="embeddings.position_embedding.weight"),
+    *leaves(merger__norm="post_layernorm"),
+    (r"blocks\.(\d+)\.", r"encoder.layers.\1.", [*SIGLIP_BLOCK, ("norm", "layer_norm", [])]),
 ]
+SMOL_TOWER: Table = [*leaves(merger__mlp="connector.modality_projection.proj"), ("", "vision_model.", SIGLIP)]
 LAYER = leaves(
     norm1="input_layernorm",
     norm2="post_attention_layernorm",
@@ -49,6 +51,29 @@ LAYER = leaves(
     mlp__down="mlp.down_proj",
 )
 DECODER: Table = [(r"layers\.(\d+)\.", r"layers.\1.", LAYER)]
+
+
+def paligemma_tower(files: TensorFiles) -> Table:
+    return [*leaves(merger__mlp="multi_modal_projector.linear"), ("", f"vision_tower.{siglip_prefix(files)}", SIGLIP)]
+
+
+def siglip_prefix(files: TensorFiles) -> str:
+    """Later versions of `transformers` save SigLIP without it."""
+    return "vision_model." * any("vision_model." in name for name in files)
+
+
+def backbone(tower: str, table: Table, text: str, head: str) -> Table:
+    """For a model that keeps its tower, its text model and its output table under these names."""
+    tables = leaves(backbone__words=text + "embed_tokens.weight", backbone__head=head)
+    return [*tables, (r"backbone\.tower\.", tower, table), (r"backbone\.decoder\.", text, DECODER)]
+
+
+def read_backbone(files: TensorFiles, name: str, table: Table, config: VLMConfig) -> Tensor:
+    tower, parts = config.tower, [files.read(part) for part in translate(name, table)]
+    if ".tower" in name:
+        return to_ours(name, parts, tower.width // tower.heads * (tower.form == "qwen"))
+    is_gemma_norm = config.decoder.activation == "geglu" and re.search(r"norm\d?\.weight$", name)
+    return 1 + parts[0].float() if is_gemma_norm else to_ours(name, parts, config.decoder.head_width)
 
 
 def translate(name: str, table: Table) -> list[str]:
@@ -107,35 +132,40 @@ def qwen_tower(vision: Json) -> TowerConfig:
     return TowerConfig(width, depth, heads, mlp_width, patch, grid, taps)
 
 
-def siglip_tower(vision: Json, merge: int) -> TowerConfig:
-    """Absent keys have the defaults of `transformers`."""
+def siglip_tower(vision: Json, merge: int, form: Any = "siglip") -> TowerConfig:
+    """Absent keys have the defaults of `transformers` for SmolVLM."""
     expect(vision, hidden_act="gelu_pytorch_tanh", layer_norm_eps=1e-6)
     get, patch = vision.get, vision.get("patch_size", 32)
     sizes = get("hidden_size", 1152), get("num_hidden_layers", 12), get("num_attention_heads", 16)
-    return TowerConfig(
-        *sizes, get("intermediate_size", 3072), patch, get("image_size", 224) // patch, (), merge, "siglip"
-    )
+    return TowerConfig(*sizes, get("intermediate_size", 3072), patch, get("image_size", 224) // patch, (), merge, form)
 
 
-def text_decoder(text: Json, depth: int, is_qwen: bool) -> DecoderConfig:
-    """The first `depth` layers of a Qwen3-VL's or a Llama's text model."""
-    rope: Json = {"rope_theta": text.get("rope_theta")} | (
+def text_decoder(text: Json, depth: int, kind: str) -> DecoderConfig:
+    """The first `depth` layers of the text model of a `qwen3_vl`, of a `paligemma`, or else of a Llama."""
+    is_qwen, is_gemma = kind == "qwen3_vl", kind == "paligemma"
+    rope: Json = {"rope_theta": text.get("rope_theta", 10_000)} | (
         text.get("rope_parameters") or text.get("rope_scaling") or {}
     )
-    expect(text | rope, hidden_act="silu", attention_bias=False, rope_type="default", mrope_interleaved=True)
+    expect(text | rope, attention_bias=False, rope_type="default", mrope_interleaved=True)
+    expect(text, **{"model_type": "gemma"} if is_gemma else {"hidden_act": "silu"})
     width, heads = text["hidden_size"], text.get("num_attention_heads", 32)
     return DecoderConfig(
         width,
         depth,
         heads,
         text.get("num_key_value_heads") or heads,
-        text.get("head_dim") or width // heads,
+        text.get("head_dim") or (256 if is_gemma else width // heads),
         text["intermediate_size"],
         float(rope["rope_theta"]),
         text.get("rms_norm_eps", 1e-6),
         is_qwen,
         tuple(rope["mrope_section"]) if is_qwen else (0, 0, 0),
+        "geglu" if is_gemma else "swiglu",
     )
+
+
+def paligemma(tower: TowerConfig, decoder: DecoderConfig, vocabulary: int, template: Template) -> VLMConfig:
+    return VLMConfig(tower, decoder, vocabulary, template, causal=False, word_gain=math.sqrt(decoder.width))
 
 
 def require_unit_pixels(preprocessor: Json, source: object) -> None:

@@ -1,13 +1,15 @@
 """Attention over several streams of tokens, each with weights and a width of its own."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from deft.nn.layers import GatedMLP, Norm, attend
-from deft.ops.fused import Projection, glu, prepare_heads
+from deft.nn.layers import Activation, Block, GatedMLP, Norm
+from deft.ops.fused import Projection, Residual, attend, prepare_heads
+from deft.ops.streams import side_by_side
 
 
 class Stream(nn.Module):
@@ -27,12 +29,13 @@ class SerialStream(Stream):
         self.qkv, self.out = nn.Linear(width, 3 * heads * head_width), nn.Linear(heads * head_width, width)
         self.mlp = GatedMLP(width, hidden, bias=True)
 
-    def open(self, x: Tensor) -> list[Tensor]:
-        return [self.qkv(self.norm(x))]
+    def open(self, stream: Residual) -> list[Tensor]:
+        x, h = self.norm.add(stream)
+        return [self.qkv(h), x]
 
-    def close(self, x: Tensor, attended: Tensor) -> Tensor:
-        x, h = self.norm.add(x, self.out(self.dropout(attended)))
-        return x + self.mlp(h)
+    def close(self, attended: Tensor, x: Tensor) -> Residual:
+        x, h = self.norm.add(Residual(x, self.out(self.dropout(attended))))
+        return Residual(x, self.mlp(h))
 
 
 class ParallelStream(Stream):
@@ -42,29 +45,36 @@ class ParallelStream(Stream):
         super().__init__(head_width, dropout)
         self.parts = [3 * width, 2 * hidden]
         self.up = nn.Linear(width, sum(self.parts))
-        self.narrow: nn.Module = nn.Linear(hidden, narrowed)
+        self.activation = Activation("swiglu")
+        self.narrow: nn.Linear | None = nn.Linear(hidden, narrowed)  # None once it is folded into `out`
         self.out = nn.Linear(width + narrowed, width)
 
-    def open(self, x: Tensor) -> list[Tensor]:
-        return list(self.up(self.norm(x)).split(self.parts, -1))
+    def open(self, stream: Residual) -> list[Tensor]:
+        x, h = self.norm.add(stream)
+        return [*self.up(h).split(self.parts, -1), x]
 
-    def close(self, x: Tensor, attended: Tensor, gated: Tensor) -> Tensor:
-        return x + self.dropout(self.out(torch.cat([attended, self.narrow(glu(gated))], -1)))
+    def close(self, attended: Tensor, gated: Tensor, x: Tensor) -> Residual:
+        if self.narrow is None:
+            return Residual(x, self.out(self.activation(gated, attended)))
+        return Residual(x, self.dropout(self.out(torch.cat([attended, self.narrow(self.activation(gated))], -1))))
 
 
-class JointBlock(nn.Module):
+class JointBlock(Block):
     def __init__(self, streams: Sequence[Stream], heads: int) -> None:
         super().__init__()
         self.streams, self.heads = nn.ModuleList(streams), heads
 
-    def forward(self, xs: Sequence[Tensor], rope: Tensor, bias: Tensor | None, keep: int | None = None) -> list[Tensor]:
+    def forward(
+        self, xs: Sequence[Residual], rope: Tensor, bias: Tensor | None, keep: int | None = None
+    ) -> list[Residual]:
         """Each of `xs` is [B, T, D]. With `keep`, only that many last rows of each are worked out."""
         streams = cast(Sequence[SerialStream | ParallelStream], self.streams)
-        opened = [stream.open(x) for stream, x in zip(streams, xs, strict=True)]
+        opened = side_by_side([partial(stream.open, x) for stream, x in zip(streams, xs, strict=True)], rope.device)
         projections = [Projection(parts[0], s.q_norm, s.k_norm) for s, parts in zip(streams, opened, strict=True)]
         q, k, v = prepare_heads(projections, rope, self.heads, self.heads)
-        attended = attend(q, k, v, bias).split([x.shape[1] for x in xs], 1)
-        return [
-            stream.close(*(rows[:, -keep:] if keep else rows for rows in (x, own, *parts[1:])))
-            for stream, x, own, parts in zip(streams, xs, attended, opened, strict=True)
+        attended = attend(q, k, v, bias).split([parts[0].shape[1] for parts in opened], 1)
+        closing = [
+            partial(stream.close, *(rows[:, -keep:] if keep else rows for rows in (own, *parts[1:])))
+            for stream, own, parts in zip(streams, attended, opened, strict=True)
         ]
+        return side_by_side(closing, rope.device)

@@ -2,31 +2,46 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from deft.ops import fused
+from deft.ops.fused import ActivationKind, NormKind, Residual, Rounded
 
 HIDDEN = -1e9  # finite, so that a padding row which sees no key yields no NaN
 
 
+class Block(nn.Module):
+    """What is sharded, recomputed or rounded as one. Its norms and activations feed linear layers and nothing else."""
+
+
 class Norm(nn.Module):
-    """Layer norm, or RMS norm if not `center`. With no `width` it has no parameters."""
+    """With no `width` it has no parameters."""
 
-    def __init__(self, width: int | None = None, eps: float = 1e-6, center: bool = True) -> None:
+    def __init__(self, width: int | None = None, eps: float = 1e-6, kind: NormKind = "layer") -> None:
         super().__init__()
-        self.eps, self.center = eps, center
+        self.eps, self.kind, self.feeds_fp8 = eps, kind, False
         self.weight = nn.Parameter(torch.ones(width)) if width else None
-        self.bias = nn.Parameter(torch.zeros(width)) if width and center else None
+        self.bias = nn.Parameter(torch.zeros(width)) if width and kind == "layer" else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        return fused.norm(x, self.weight, self.bias, self.eps, self.center)
+    def forward(self, x: Tensor) -> Tensor | Rounded:
+        return self.add(Residual(x))[1]
 
-    def add(self, x: Tensor, update: Tensor) -> tuple[Tensor, Tensor]:
-        """`x + update`, and its norm."""
-        return fused.add_norm(x, update, self.weight, self.bias, self.eps, self.center)
+    def add(self, stream: Residual, *modulation: Tensor) -> tuple[Tensor, Any]:
+        """The stream's total, and its norm. A `modulation` is a weight and a bias to use in place of its own."""
+        weight, bias = modulation or (self.weight, self.bias)
+        return fused.add_norm(stream, weight, bias, self.eps, self.kind, self.feeds_fp8)
+
+
+class Activation(nn.Module):
+    def __init__(self, kind: ActivationKind) -> None:
+        super().__init__()
+        self.kind, self.feeds_fp8 = kind, False
+
+    def forward(self, x: Tensor, before: Tensor | None = None) -> Tensor | Rounded:
+        return fused.activate(x, self.kind, before, self.feeds_fp8)
 
 
 class MLP(nn.Module):
@@ -39,20 +54,15 @@ class MLP(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    """SwiGLU. The rows of `up` are the gates, then the values."""
+    """The rows of `up` are the gates, then the values."""
 
-    def __init__(self, width: int, hidden: int, bias: bool) -> None:
+    def __init__(self, width: int, hidden: int, bias: bool, kind: ActivationKind = "swiglu") -> None:
         super().__init__()
         self.up, self.down = nn.Linear(width, 2 * hidden, bias), nn.Linear(hidden, width, bias)
+        self.activation = Activation(kind)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(fused.glu(self.up(x)))
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:  # [B, T, heads, d] -> [B, T, heads * d]
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-    bias = None if bias is None else bias.to(q.dtype)
-    return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2).flatten(2)
+        return self.down(self.activation(self.up(x)))
 
 
 def to_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from deft.ops.fused import to_fp8
+from deft.ops.fused import Rounded, to_fp8
 
+FAST = True
 FP8_ALIGNMENT = 16
 BLOCKED_FROM = 1 << 17  # weights; below this, calling oneDNN costs more than it saves
 WIDENED_AT_ONCE = 1 << 22  # weights; a larger copy would be fresh pages from the system each time
@@ -18,7 +19,7 @@ class CompactLinear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        self.out_features = weight.shape[0]
+        self.out_features, self.in_features = weight.shape
         self.register_buffer("weight", weight.detach())
         self.register_buffer("bias", None if bias is None else bias.detach())
 
@@ -44,6 +45,15 @@ class BlockedLinear(CompactLinear):
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
 
 
+class GeluLinear(CompactLinear):
+    """On CUDA, where cuBLAS applies GELU's tanh form as it writes the product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert self.bias is not None
+        y = torch._addmm_activation(self.bias, x.flatten(0, -2), self.weight.T, use_gelu=True)
+        return y.view(*x.shape[:-1], -1)
+
+
 class Fp8Linear(CompactLinear):
     """Weights and inputs in e4m3, scaled by row. Devices without fp8 get the rounding but not the speed."""
 
@@ -53,18 +63,22 @@ class Fp8Linear(CompactLinear):
         rounded, scales = to_fp8(weight)
         super().__init__(rounded, bias)
         self.register_buffer("scales", scales.view(1, -1))
+        self.dtype = weight.dtype
         self.is_native = weight.is_cuda and torch.cuda.get_device_capability(weight.device) >= (8, 9)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if x.requires_grad:  # guided chunking: the input is not rounded, as rounding has no gradient
+    def forward(self, x: Tensor | Rounded) -> Tensor:
+        if isinstance(x, Tensor) and x.requires_grad:  # guided chunking: rounding the input would have no gradient
             return F.linear(x, (self.weight.float() * self.scales.T).type_as(x), self.bias)
-        rows, scales = to_fp8(x.flatten(0, -2))
+        values, scales = x if isinstance(x, Rounded) else to_fp8(x)
+        rows = values.flatten(0, -2)
         if self.is_native:
-            y = torch._scaled_mm(rows, self.weight.T, scales, self.scales, self.bias, out_dtype=x.dtype)
+            y = torch._scaled_mm(
+                rows, self.weight.T, scales, self.scales, self.bias, out_dtype=self.dtype, use_fast_accum=FAST
+            )
         else:
-            y = (F.linear(rows.float(), self.weight.float()) * scales * self.scales).type_as(x)
+            y = (F.linear(rows.float(), self.weight.float()) * scales * self.scales).to(self.dtype)
             y = y if self.bias is None else y + self.bias
-        return y.view(*x.shape[:-1], -1)
+        return y.view(*values.shape[:-1], -1)
 
 
 def compact(layer: nn.Linear, fp8: bool) -> nn.Module:

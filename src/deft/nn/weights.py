@@ -1,7 +1,8 @@
-"""Strict loading of safetensors files: every tensor is used or declared unused, and none is missing."""
+"""Strict loading of weights: every tensor is used or declared unused, and none is missing."""
 
+import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,10 @@ from deft.progress import progress
 class TensorFiles:
     """The `model.safetensors` of a folder, or its shards. A tensor is read only when it is asked for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, has_safetensors: bool = True) -> None:
         self.folder = folder
         self._files: dict[str, Any] = {}
-        index, shards = folder / "model.safetensors.index.json", ["model.safetensors"]
+        index, shards = folder / "model.safetensors.index.json", ["model.safetensors"] * has_safetensors
         if index.exists():
             with reading(index):
                 shards = sorted(set(read_json(index)["weight_map"].values()))
@@ -36,11 +37,37 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def add_pickled(self, path: Path, prefix: str = "") -> None:
+        """Also the tensors of a file from `torch.save`. One that holds anything else is refused, not run."""
+        with reading(f"{path} as plain tensors", pickle.UnpicklingError, RuntimeError, EOFError):
+            tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+            require(all(isinstance(x, Tensor) for x in tensors.values()), f"{path} holds more than tensors.")
+            named = {prefix + name.removeprefix("module."): x for name, x in tensors.items()}
+        self._files |= named
+        self._unused |= set(named)
+
+    def shape(self, name: str) -> list[int]:
+        found = self._find(name)
+        return list(found.shape) if isinstance(found, Tensor) else found.get_slice(name).get_shape()
+
+    def count(self, prefix: str) -> int:
+        """Of the layers that are numbered after `prefix`."""
+        return 1 + max((int(name[len(prefix) :].split(".")[0]) for name in self if name.startswith(prefix)), default=0)
+
     def read(self, name: str, row: int | None = None) -> Tensor:
         """A whole tensor, or one row of it."""
-        require(name in self, f"The checkpoint {self.folder} lacks the tensor {name}, which its config calls for.")
+        found = self._find(name)
         self._unused.discard(name)
-        return self._files[name].get_tensor(name) if row is None else self._files[name].get_slice(name)[row]
+        if isinstance(found, Tensor):
+            return found if row is None else found[row]
+        return found.get_tensor(name) if row is None else found.get_slice(name)[row]
+
+    def _find(self, name: str) -> Any:
+        require(name in self, f"The checkpoint {self.folder} lacks the tensor {name}, which its config calls for.")
+        return self._files[name]
 
     def require_all_used(self, but: str | None = None) -> None:
         unused = sorted(name for name in self._unused if not (but and re.search(but, name)))

@@ -1,17 +1,42 @@
-"""The definitions. Where no gradient is needed and Triton is present, `kernels.py` runs in their place."""
+"""The definitions. Where no gradient is needed and Triton is present, `kernels/` runs in their place."""
 
 import functools
 import importlib.util
 import os
 from collections.abc import Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 FP8_MAX = 448.0
+Cache = tuple[Tensor, Tensor]  # one layer's keys and values, each [B, T, kv_heads, d]
+NormKind = Literal["layer", "rms", "variance"]
+"""`variance` divides by the unbiased deviation without centring, as timm 1.0.3's RmsNorm did for RDT."""
+ActivationKind = Literal["gelu", "geglu", "swiglu"]
+"""GELU is in its tanh form. The input of a GLU is the gates, then the values."""
+
+
+class Residual(NamedTuple):
+    """A transformer's stream, `x + gate * update`. The sum waits for the next norm, which does both in one pass."""
+
+    x: Tensor  # [..., D]
+    update: Tensor | None = None
+    gate: Tensor | None = None
+
+    def total(self) -> Tensor:
+        if self.update is None:
+            return self.x
+        return self.x + self.update if self.gate is None else torch.addcmul(self.x, self.gate, self.update)
+
+
+class Rounded(NamedTuple):
+    """Rows scaled to fill fp8's range, and the scales that undo it."""
+
+    values: Tensor  # e4m3 [..., D]
+    scales: Tensor  # float32 [rows, 1]
 
 
 class Projection(NamedTuple):
@@ -22,30 +47,43 @@ class Projection(NamedTuple):
     k_weight: Tensor | None = None  # [d]
 
 
-def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool) -> Tensor:
-    """Layer norm if `center`, else RMS norm."""
-    if kernels := _kernels_for(x, weight, bias):
-        return kernels.add_norm(x, None, weight, bias, eps, center)[1]
-    if center:
-        return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
-    return F.rms_norm(x, x.shape[-1:], None if weight is None else weight.type_as(x), eps)
-
-
 def add_norm(
-    x: Tensor, update: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, center: bool
-) -> tuple[Tensor, Tensor]:
-    """The residual stream after `update`, and its norm."""
-    if kernels := _kernels_for(x, update, weight, bias):
-        return kernels.add_norm(x, update, weight, bias, eps, center)
-    x = x + update
-    return x, norm(x, weight, bias, eps, center)
+    stream: Residual, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind, may_round: bool = False
+) -> tuple[Tensor, Tensor | Rounded]:
+    """The stream's total, and its norm. With `may_round`, a kernel also does the work of `to_fp8` on the norm."""
+    is_shared = all(vector is None or vector.ndim == 1 for vector in (weight, bias, stream.gate))
+    if is_shared and (kernels := _kernels_for(*stream, weight, bias)):
+        return kernels.add_norm(stream, weight, bias, eps, kind, may_round)
+    x = stream.total()
+    if kind == "layer" and is_shared:
+        return x, F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+    if kind == "rms" and is_shared and bias is None:
+        return x, F.rms_norm(x, x.shape[-1:], None if weight is None else weight.type_as(x), eps)
+    if kind == "variance":
+        y = x * (x.float().var(-1, keepdim=True) + eps).rsqrt().type_as(x)
+    else:
+        y = (F.layer_norm if kind == "layer" else F.rms_norm)(x, x.shape[-1:], eps=eps)
+    y = y if weight is None else y * weight.type_as(x)
+    return x, y if bias is None else y + bias
 
 
-def glu(x: Tensor) -> Tensor:  # [..., 2 * D] -> [..., D]
+def activate(
+    x: Tensor, kind: ActivationKind, before: Tensor | None = None, may_round: bool = False
+) -> Tensor | Rounded:
+    """The result's columns follow those of `before`."""
+    if kernels := _kernels_for(x, before):
+        return kernels.activate(x, kind, before, may_round)
+    gate, *value = x.chunk(1 if kind == "gelu" else 2, -1)
+    y = F.silu(gate) if kind == "swiglu" else F.gelu(gate, approximate="tanh")
+    y = y * value[0] if value else y
+    return y if before is None else torch.cat([before, y], -1)
+
+
+def to_fp8(x: Tensor) -> Rounded:
     if kernels := _kernels_for(x):
-        return kernels.glu(x)
-    gate, value = x.chunk(2, -1)
-    return F.silu(gate) * value
+        return kernels.activate(x, None, None, True)
+    scales = x.abs().amax(-1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
+    return Rounded((x / scales).to(torch.float8_e4m3fn), scales.view(-1, 1))
 
 
 def prepare_heads(
@@ -54,26 +92,32 @@ def prepare_heads(
     """Split into heads, norm, join the streams in order and rotate. Returns q, k and v, each [B, T, heads, d].
 
     `rope` is complex, [B or 1, T, d / 2], and turns adjacent channels. Weights made for another pairing are
-    reordered when they are loaded.
+    reordered when they are loaded. A lone stream's `qkv` may be overwritten.
     """
     if kernels := _kernels_for(rope, *(tensor for stream in streams for tensor in stream)):
         return kernels.prepare_heads(streams, rope, heads, kv_heads, eps)
     parts = []
     for qkv, q_weight, k_weight in streams:
         q, k, v = qkv.unflatten(-1, (heads + 2 * kv_heads, -1)).split([heads, kv_heads, kv_heads], 2)
-        if q_weight is not None:
-            q, k = norm(q, q_weight, None, eps, False), norm(k, k_weight, None, eps, False)
+        if q_weight is not None and k_weight is not None:
+            q, k = (F.rms_norm(x, x.shape[-1:], w.type_as(x), eps) for x, w in ((q, q_weight), (k, k_weight)))
         parts.append((q, k, v))
     q, k, v = parts[0] if len(parts) == 1 else (torch.cat(part, 1) for part in zip(*parts, strict=True))
     return _rotate(q, rope).type_as(v), _rotate(k, rope).type_as(v), v
 
 
-def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:  # [N, D] -> e4m3 [N, D], float32 [N, 1]
-    """Each row scaled to fill the format's range, and the scales that undo it."""
-    if kernels := _kernels_for(x):
-        return kernels.to_fp8(x)
-    scales = x.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
-    return (x / scales).to(torch.float8_e4m3fn), scales
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, cache: Cache | None = None) -> Tensor:
+    """[B, T, heads, d] -> [B, T, heads * d]. The keys follow those in `cache`, and all heads share the `bias`."""
+    if q.element_size() == 2 and (kernels := _kernels_for(q, k, v, *cache or ())):
+        return kernels.attend(q, k, v, bias, cache)
+    k, v = extend(cache, (k, v))
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    bias = None if bias is None else bias.to(q.dtype)
+    return F.scaled_dot_product_attention(q, k, v, bias, enable_gqa=q.shape[1] != k.shape[1]).transpose(1, 2).flatten(2)
+
+
+def extend(cache: Cache | None, more: Cache) -> Cache:
+    return (torch.cat([cache[0], more[0]], 1), torch.cat([cache[1], more[1]], 1)) if cache else more
 
 
 def _rotate(x: Tensor, rope: Tensor) -> Tensor:

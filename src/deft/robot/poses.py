@@ -23,6 +23,16 @@ def from_learned(group: ActionGroup, learned: np.ndarray, state: np.ndarray | No
     return _to_vector(pose if state is None else _to_matrix(state, group.rotation) @ pose, group.rotation)
 
 
+def to_six_d(pose: np.ndarray, form: str) -> np.ndarray:  # [..., 3 + rotation] -> [..., 9]
+    return _to_vector(_to_matrix(pose, form), "rot6d")
+
+
+def swap_6d(pose: np.ndarray) -> np.ndarray:  # [..., 9]
+    """Between a rotation matrix's first two rows and its first two columns, either way."""
+    columns = _to_matrix(pose, "rot6d")[..., :3, :2].swapaxes(-1, -2)
+    return np.concatenate([pose[..., :3], columns.reshape(*pose.shape[:-1], 6)], -1)
+
+
 def _to_matrix(pose: np.ndarray, form: str) -> np.ndarray:  # [..., 3 + rotation] -> [..., 4, 4]
     from scipy.spatial.transform import Rotation
 

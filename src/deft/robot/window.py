@@ -1,5 +1,6 @@
 """Which moments a policy looks at and predicts. Training and control both read this."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,6 +48,10 @@ class Samples:
     physics: dict[str, np.ndarray]  # [B, L + future, d]
     future_valid: np.ndarray  # bool [B, future]
     is_new: np.ndarray  # bool [B, K]: false where a set of frames repeats the one before, as an episode starts
+    is_last: np.ndarray  # bool [B]: whether the chunk holds the episode's last action
+    subtasks: Sequence[str] = ()
+    boxes: Sequence[np.ndarray | None] = ()
+    """Of the thing that each subtask names, in the first camera: left, top, right and bottom, from 0 to 1."""
 
 
 def spaced(count: int, stride: int) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from tokenizers import Tokenizer
@@ -11,10 +12,9 @@ from torch import Tensor
 
 from deft.errors import require, require_choice
 from deft.files import locate, parse, read_json, reading, write_json
-from deft.models.rldx.config import RLDXConfig
-from deft.models.rldx.released.load import Released
-from deft.models.rldx.stored import Stored
-from deft.models.rldx.vlm import KINDS, StoredVLM
+from deft.models.families import FAMILIES, family_of, open_foreign, split_prefix
+from deft.models.pretrained import StoredVLM
+from deft.models.stored import Stored
 from deft.nn import lora
 from deft.nn.tokens import read_tokenizer
 from deft.nn.weights import TensorFiles
@@ -23,7 +23,7 @@ from deft.robot.scaling import Scaling
 
 FORMAT_VERSION = 1
 MANIFEST = "deft.json"
-HUB_FILES = ("*.json", "*.txt", "model*.safetensors")
+HUB_FILES = ("*.json", "*.txt", "model*.safetensors", "policy_*.safetensors", "pytorch_model.bin", "*_checkpoint.pt")
 ROBOT_LAYERS = r"^action\.robots\.\d+\."
 
 
@@ -31,7 +31,7 @@ ROBOT_LAYERS = r"^action\.robots\.\d+\."
 class Manifest:
     """All of a checkpoint but its tensors."""
 
-    config: RLDXConfig
+    config: Any
     tokenizer: Tokenizer
     scalings: Sequence[Scaling]
     """One for each robot, in the order of their slots."""
@@ -49,7 +49,11 @@ class Manifest:
         """Fill a draft from `files.new_folder`."""
         save_file(tensors, folder / "model.safetensors")
         (folder / "tokenizer.json").write_text(self.tokenizer.to_str(), "utf-8")
-        content = {"format_version": FORMAT_VERSION, "family": "rldx", "config": asdict(self.config)}
+        content = {
+            "format_version": FORMAT_VERSION,
+            "family": family_of(self.config).name,
+            "config": asdict(self.config),
+        }
         content["robots"] = [{"robot": asdict(s.robot), "statistics": s.statistics()} for s in self.scalings]
         content |= {"general_slot": self.general_slot, "lora_scale": self.lora_scale, "vlm": self.vlm}
         write_json(folder / MANIFEST, content | {"trained_on": list(self.trained_on)})
@@ -62,11 +66,14 @@ class Manifest:
             require(
                 version == FORMAT_VERSION, f"{path} has format version {version}, which this Deft predates. Upgrade it."
             )
-            require_choice("model family", content["family"], ["rldx"])
+            require_choice("model family", content["family"], FAMILIES)
             scalings = [
                 Scaling.from_statistics(parse(Robot, e["robot"], path), e["statistics"]) for e in content["robots"]
             ]
-            config, tokenizer = parse(RLDXConfig, content["config"], path), read_tokenizer(folder / "tokenizer.json")[0]
+            config, tokenizer = (
+                parse(FAMILIES[content["family"]].config, content["config"], path),
+                read_tokenizer(folder / "tokenizer.json")[0],
+            )
             return Manifest(
                 config,
                 tokenizer,
@@ -79,9 +86,10 @@ class Checkpoint(Stored):
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest, self.files = folder, Manifest.read(folder), TensorFiles(folder)
         self.tokenizer, self.vlm, self.trained_on = self.manifest.tokenizer, self.manifest.vlm, self.manifest.trained_on
+        self.family = family_of(self.manifest.config)
         self.robots, self.unused = [scaling.robot.name for scaling in self.manifest.scalings], ROBOT_LAYERS
 
-    def config(self, robot: str | None) -> RLDXConfig:
+    def config(self, robot: str | None) -> Any:
         return self.manifest.config
 
     def scaling(self, robot: str) -> Scaling:
@@ -104,18 +112,17 @@ def run_checkpoints(run: Path) -> list[Path]:
 
 def open_checkpoint(source: str | Path, or_vlm: bool = False) -> Stored:
     """From its folder, its run's folder or a Hub id."""
+    prefix, source = split_prefix(source)
     folder = locate(source, "model", HUB_FILES)
     if (folder / MANIFEST).exists():
-        return Checkpoint(folder)
-    if (folder / "config.json").exists():
-        kind = read_json(folder / "config.json").get("model_type")
-        if kind in KINDS:
-            require(
-                or_vlm, f"{source} is a vision-language model, not a policy. `deft train --model` can start from it."
-            )
-            return StoredVLM(folder, None if Path(source).expanduser().is_dir() else str(source).partition("@")[0])
-        require(kind in ("RLDX-1", "RLDX-1.1"), f"{source} holds a model of type {kind!r}, which Deft does not know.")
-        return Released(folder)
-    saved = run_checkpoints(folder) or run_checkpoints(folder / "policy")  # the demo keeps its run there
-    require(saved, f"{source} holds no checkpoint: there is no {MANIFEST}, config.json or checkpoint folder in it.")
-    return Checkpoint(saved[-1])
+        stored: Stored = Checkpoint(folder)
+    elif (folder / "config.json").exists() or any(folder.glob("assets/**/norm_stats.json")):
+        stored = open_foreign(folder, source, prefix, or_vlm)
+    else:
+        saved = run_checkpoints(folder) or run_checkpoints(folder / "policy")  # the demo keeps its run there
+        require(saved, f"{source} holds no checkpoint: there is no {MANIFEST}, config.json or checkpoint folder in it.")
+        stored = Checkpoint(saved[-1])
+    require(
+        not prefix or isinstance(stored, StoredVLM), f"{source} is already a policy. Leave out {prefix}: before it."
+    )
+    return stored

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from deft.errors import require
-from deft.models.rldx.model import Model, pad_to
+from deft.models.model import Answer, Model, pad_to
 from deft.nn.flow import Leftover, guidance_weights
 from deft.robot.limits import enforce
 from deft.robot.scaling import Signals
@@ -24,6 +24,10 @@ class Chunk(Mapping[str, np.ndarray]):
     """The force and touch that the policy expects after each action, if it predicts them."""
     scaled: dict[str, np.ndarray]
     """The network's own output, unclipped and padded, with the keys and shapes of `noise`."""
+    subtask: str | None = None
+    """What these actions are for, if the policy writes subtasks."""
+    finished: bool | None = None
+    """Whether the policy thinks that this chunk ends the task, if it says so."""
 
     def __getitem__(self, group: str) -> np.ndarray:
         return self.actions[group]
@@ -38,12 +42,13 @@ class Chunk(Mapping[str, np.ndarray]):
         return f"Chunk({ {name: list(rows.shape) for name, rows in self.actions.items()} })"
 
 
-def decode(model: Model, scaled: dict[str, np.ndarray], state: Signals, has_physics: bool) -> Chunk:
+def decode(model: Model, answer: Answer, state: Signals, has_physics: bool) -> Chunk:
+    scaled = dict(zip(model.config.noise_shapes, (flow[0].numpy() for flow in answer.flows), strict=True))
     require(
         all(np.isfinite(x).all() for x in scaled.values()),
         "The network gave NaN or infinity, so there is no action. Its weights are damaged, or an input is absurd.",
     )
-    actions = model.scaling.decode_action(scaled["action"][: model.config.window.horizon], state)
+    actions = model.actions(scaled["action"][: model.config.window.horizon], state)
     for group in model.robot.action:
         # A state of the same name may be in other units. Only one that the targets were learned against is trusted.
         actions[group.name] = enforce(
@@ -51,7 +56,8 @@ def decode(model: Model, scaled: dict[str, np.ndarray], state: Signals, has_phys
         )
     require(all(np.isfinite(x).all() for x in actions.values()), "An action is NaN or infinite, so none is returned.")
     physics = model.scaling.decode_physics(scaled["physics"]) if has_physics and "physics" in scaled else {}
-    return Chunk(actions, physics, scaled)
+    finished = None if answer.finished is None else bool(answer.finished)
+    return Chunk(actions, physics, scaled, answer.subtasks[0] if answer.subtasks else None, finished)
 
 
 @dataclass(frozen=True)
@@ -62,12 +68,17 @@ class Chunking:
     kind: str
     reanchor: bool
 
+    @property
+    def max_delay(self) -> int:
+        flow = self.model.flow
+        return 0 if not flow else flow.trained_delay if self.kind == "trained" else self.model.config.window.horizon - 1
+
     def leftover(self, last: Chunk | None, state: Signals, delay: int, executed: int) -> Leftover:
-        config = self.model.config
-        shape, horizon, longest = config.noise_shapes["action"], config.window.horizon, config.flow.trained_delay
+        shape, horizon = self.model.config.noise_shapes["action"], self.model.config.window.horizon
+        require(self.model.flow or not delay, "Real-Time Chunking needs a flow policy, which this is not. Use delay=0.")
         require(
-            self.kind == "guided" or delay <= longest,
-            f'The policy was trained for delays up to {longest}, not {delay}. Use session(rtc="guided").',
+            delay <= self.max_delay,
+            f'The policy was trained for delays up to {self.max_delay}, not {delay}. Use session(rtc="guided").',
         )
         actions, frozen, weights = np.zeros(shape, np.float32), np.zeros(shape[0], bool), np.zeros(shape[0], np.float32)
         left = horizon - executed

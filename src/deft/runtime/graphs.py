@@ -41,6 +41,10 @@ class Recording(Generic[T]):
         return tree_map_only(Tensor, torch.clone, self.outputs)
 
 
+def eagerly(device: torch.device, function: Callable[..., T], *args: object) -> T:
+    return function(*tree_map_only(Tensor, lambda x: x.to(device), args))
+
+
 class Replayed(Generic[T]):
     """Records `function` once for each signature and then replays it. Off a CUDA device, it just calls it.
 
@@ -54,15 +58,12 @@ class Replayed(Generic[T]):
 
     def __call__(self, *args: object) -> T:
         if self._device.type != "cuda":
-            return self.eagerly(*args)
+            return eagerly(self._device, self._function, *args)
         key, tensors = _take_apart(args)
         with torch.cuda.device(self._device):
             if (recording := self._recordings.get(key)) is None:
                 recording = self._recordings[key] = self._record(args)
             return recording.replay(tensors)
-
-    def eagerly(self, *args: object) -> T:
-        return self._function(*tree_map_only(Tensor, lambda x: x.to(self._device), args))
 
     def _record(self, args: tuple[object, ...]) -> Recording[T]:
         buffers = tree_map_only(Tensor, lambda x: x.to(self._device, copy=True), args)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from deft.errors import DeftError, require
-from deft.robot.images import ImageRule
+from deft.robot.images import PictureRule
 from deft.robot.scaling import Signals
 from deft.robot.window import Window
 from deft.runtime.observation import Reading
@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Frame:
     """All cameras at one step. Most are never looked at, so resizing waits until one is."""
 
-    def __init__(self, images: list[np.ndarray], rule: ImageRule) -> None:
+    def __init__(self, images: list[np.ndarray], rule: PictureRule) -> None:
         self._content, self._rule = (images, False), rule
 
     def pixels(self) -> list[np.ndarray]:
@@ -37,7 +37,7 @@ def stack_frames(frames: Sequence[Frame]) -> list[Tensor]:  # -> uint8 [1, F, h,
 
 
 class History:
-    def __init__(self, window: Window, rule: ImageRule) -> None:
+    def __init__(self, window: Window, rule: PictureRule) -> None:
         self._window, self._rule = window, rule
         self.step = -1
         self.frames: dict[int, Frame] = {}

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Future
+from typing import Any
 
-from deft.models.rldx.backbone import Context
 from deft.runtime.engine import Engine
 from deft.runtime.history import Frame, stack_frames
 
@@ -15,7 +15,7 @@ class Lookahead:
         self._engine = engine
         self._instruction: str | None = None
         self._frames: list[Frame] = []
-        self._contexts: list[Future[Context]] = []  # of the instruction, then after each frame
+        self._contexts: list[Future[Any]] = []  # of the instruction, then after each frame
 
     def expect(self, instruction: str, frames: Sequence[Frame]) -> None:
         """The next window will probably start with these frames."""
@@ -27,7 +27,7 @@ class Lookahead:
             self._frames.append(frame)
             self._contexts.append(submit(self._advance, self._contexts[-1], frame))
 
-    def take(self, instruction: str, frames: list[Frame]) -> tuple[Context, list[Frame]]:
+    def take(self, instruction: str, frames: list[Frame]) -> tuple[Any, list[Frame]]:
         """The most advanced context for this window, and the frames that it lacks."""
         if self._frames and (instruction, frames[:-1]) == (self._instruction, self._frames):
             return self._contexts[-1].result(), frames[-1:]
@@ -43,5 +43,5 @@ class Lookahead:
         if self._contexts:
             self._contexts[-1].result()
 
-    def _advance(self, context: Future[Context], frame: Frame) -> Context:
+    def _advance(self, context: Future[Any], frame: Frame) -> Any:
         return self._engine.advance(context.result(), stack_frames([frame]))

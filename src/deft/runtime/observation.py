@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from deft.errors import DeftError, require, require_choice, require_names
-from deft.robot.images import ImageRule
+from deft.robot.images import PictureRule
 from deft.robot.robot import Camera, Group, Robot, widths
 from deft.robot.window import Window
 
@@ -25,7 +25,7 @@ class Reading:
     instruction: str | None
 
 
-def check(observation: Observation, robot: Robot, window: Window, rule: ImageRule, to_act: bool) -> Reading:
+def check(observation: Observation, robot: Robot, window: Window, rule: PictureRule, to_act: bool) -> Reading:
     """To act takes a state and an instruction; to observe does not."""
     require(isinstance(observation, Mapping), f"An observation is a mapping with the keys {', '.join(KEYS)}.")
     for key in observation:
@@ -54,6 +54,10 @@ def check(observation: Observation, robot: Robot, window: Window, rule: ImageRul
 def check_actions(actions: Mapping[str, Any], robot: Robot, rows: int) -> dict[str, np.ndarray]:  # [rows, d]
     given = _section({"prefix": actions}, "prefix", "action groups", list(widths(robot.action)))
     return {g.name: np.broadcast_to(_signal(given[g.name], "prefix", g, rows), (rows, g.width)) for g in robot.action}
+
+
+def check_picture(picture: object, rule: PictureRule) -> np.ndarray:  # -> [h, w, 3]
+    return _pictures(picture, Camera("picture"), 1, rule)[0]
 
 
 def numbers(value: object, name: str) -> np.ndarray:
@@ -89,7 +93,7 @@ def _signal(value: object, kind: str, group: Group, length: int) -> np.ndarray: 
     return np.atleast_2d(array)
 
 
-def _pictures(value: object, camera: Camera, frames: int, rule: ImageRule) -> np.ndarray:  # -> [1 or F, h, w, 3]
+def _pictures(value: object, camera: Camera, frames: int, rule: PictureRule) -> np.ndarray:  # -> [1 or F, h, w, 3]
     name = f"Camera {camera.name!r}"
     array = _array(value, name)
     require(array.dtype == np.uint8, f"{name} gave {array.dtype}, expected uint8 RGB from 0 to 255.")

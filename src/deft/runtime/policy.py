@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 
-from deft.errors import require
-from deft.models.rldx.model import Model
+from deft.errors import DeftError, require
+from deft.models.model import Model
+from deft.models.talker import Talker
 from deft.nn.transforms import streamline
 from deft.robot.robot import Robot
 from deft.robot.window import Window
@@ -15,7 +17,7 @@ from deft.runtime.checkpoint import open_checkpoint
 from deft.runtime.chunk import Chunk
 from deft.runtime.devices import DTYPES, choose_device, choose_dtype, staging_device
 from deft.runtime.engine import Engine
-from deft.runtime.observation import Observation
+from deft.runtime.observation import Observation, check_picture
 from deft.runtime.session import Noise, Session
 
 
@@ -80,11 +82,19 @@ class Policy:
         answers = self._engine.act([request.job for request in requests])
         return list(map(Session.conclude, sessions, requests, answers))
 
+    def ask(self, picture: np.ndarray, question: str) -> str:
+        """The answer of a pi or an RT-2 to a question about a uint8 [h, w, 3] picture."""
+        if not isinstance(self.model, Talker):
+            raise DeftError("This policy has no language model that writes, so it cannot answer.")
+        require(isinstance(question, str), f"The question should be a string, got {question!r:.60}.")
+        pixels = self.model.config.images.apply(check_picture(picture, self.model.config.images))
+        return self.model.answer(self._engine.run, torch.tensor(pixels)[None, None], [question])[0]
+
 
 def load(
     source: str | Path, *, robot: str | None = None, device: str | torch.device | None = None, dtype: str | None = None
 ) -> Policy:
-    """Open a checkpoint: Deft's or a released RLDX-1, as a folder, a run's folder or a Hub id.
+    """Open a checkpoint: Deft's or a released one, as a folder, a run's folder or a Hub id.
 
     Args:
         source: The folder, or `owner/name[@revision]`.

@@ -13,12 +13,9 @@ from deft.runtime.history import History, stack_frames, steps_around
 class Recall:
     """With steps, entries lie at the spacing of training, whenever the robot planned. Without, there is one a call."""
 
-    def __init__(self, engine: Engine, history: History) -> None:
-        config = engine.model.config
-        assert config.memory
-        self._engine, self._history, self._window = engine, history, config.window
-        self._stride = config.memory.stride
-        self._blank = engine.model.network.backbone.cognition.new_zeros(1, config.memory.tokens, config.decoder.width)
+    def __init__(self, engine: Engine, history: History, blank: Tensor) -> None:
+        self._engine, self._history, self._blank, self._window = engine, history, blank, engine.model.config.window
+        self._stride = -self._window.memory[-2:][0]
         self._entries: dict[int, Tensor | Future[Tensor]] = {}
         self._calls = 0
         self._has_steps: bool | None = None

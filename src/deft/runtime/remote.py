@@ -36,10 +36,12 @@ class RemoteSession:
     def observe(self, observation: Observation, step: int) -> None:
         self._send(observation, {"step": step, "observe": True})
 
-    def act(self, observation: Observation, step: int | None = None, *, delay: int = 0) -> Chunk:
-        reply = self._send(observation, {"step": step, "delay": delay})
+    def act(
+        self, observation: Observation, step: int | None = None, *, delay: int = 0, subtask: str | None = None
+    ) -> Chunk:
+        reply = self._send(observation, {"step": step, "delay": delay, "subtask": subtask})
         actions = numbers(reply.get("actions"), f"The answer of {self._address}")
-        return Chunk(split(actions, widths(self.robot.action)), {}, {})
+        return Chunk(split(actions, widths(self.robot.action)), {}, {}, reply.get("subtask"), reply.get("finished"))
 
     def reset(self) -> None:
         self._first = {"reset": True}

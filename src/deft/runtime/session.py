@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from deft.errors import require, require_choice
-from deft.models.rldx.network import Answer, Query
+from deft.models.model import Answer, Job, Query
 from deft.runtime.chunk import RTC_KINDS, Chunk, Chunking, decode
-from deft.runtime.engine import Engine, Job
+from deft.runtime.engine import Engine
 from deft.runtime.history import Frame, History, stack_frames, steps_around
 from deft.runtime.lookahead import Lookahead
 from deft.runtime.observation import Observation, Reading, check, check_actions, numbers
@@ -34,7 +34,7 @@ class Session:
 
     def __init__(self, engine: Engine, seed: int | None, rtc: str | None, reanchor: bool) -> None:
         self.engine, self._model, self._window = engine, engine.model, engine.model.config.window
-        rtc = rtc or ("trained" if self._model.config.flow.trained_delay else "guided")
+        rtc = rtc or ("trained" if self._model.flow and self._model.flow.trained_delay else "guided")
         require_choice("kind of Real-Time Chunking", rtc, RTC_KINDS)
         require(seed is None or seed >= 0, f"The seed must not be negative, got {seed}.")
         self._chunking, self._random = Chunking(self._model, rtc, reanchor), np.random.default_rng(seed)
@@ -45,8 +45,7 @@ class Session:
     @property
     def max_delay(self) -> int:
         """The largest `delay` that `act` accepts."""
-        is_trained = self._chunking.kind == "trained"
-        return self._model.config.flow.trained_delay if is_trained else self._window.horizon - 1
+        return self._chunking.max_delay
 
     def reset(self, seed: int | None = None) -> None:
         """Begin a new episode. Steps count from 0 again, and with a `seed` the noise starts anew too."""
@@ -54,7 +53,8 @@ class Session:
             self._random = np.random.default_rng(_count("seed", seed))
         self._lookahead.drop()
         self._history = History(self._window, self._model.config.images)
-        self._recall = Recall(self.engine, self._history) if self._model.config.memory else None
+        blank = self._model.blank_entry()
+        self._recall = None if blank is None else Recall(self.engine, self._history, blank)
         self._instruction: str | None = None
         self._last_chunk: Chunk | None = None
         self._last_step: int | None = None
@@ -80,6 +80,7 @@ class Session:
         executed: int | None = None,
         noise: Noise | None = None,
         prefix: Mapping[str, Any] | None = None,
+        subtask: str | None = None,
     ) -> Chunk:
         """Observe, and plan the next actions.
 
@@ -90,8 +91,9 @@ class Session:
             executed: Steps of the last chunk done so far. By default the difference of `step`, or else `H - delay`.
             noise: The flow's start: `action` [H, D] and, if it is predicted, `physics` [H, P]. By default random.
             prefix: The `delay` actions that the robot is committed to, for each group, if not the last chunk's.
+            subtask: What to do now, in place of the subtask that the policy would write. It may be worded as speech.
         """
-        request = self.prepare(observation, step, delay, executed, noise, prefix)
+        request = self.prepare(observation, step, delay, executed, noise, prefix, subtask)
         return self.conclude(request, *self.engine.act([request.job]))
 
     def wait(self) -> None:
@@ -106,6 +108,7 @@ class Session:
         executed: int | None = None,
         noise: Noise | None = None,
         prefix: Mapping[str, Any] | None = None,
+        subtask: str | None = None,
     ) -> Request:
         """The half of `act` before the network."""
         reading, start, horizon = self._check(observation, to_act=True), self._noise(noise), self._window.horizon
@@ -115,6 +118,10 @@ class Session:
         )
         instruction = reading.instruction or ""
         self.engine.read(instruction)  # a refused instruction must not enter the history
+        if subtask is not None:
+            require(self._model.writes_subtasks, "This policy writes no subtasks. Change its instruction instead.")
+            require(isinstance(subtask, str) and subtask.strip(), f"A subtask should be words, got {subtask!r:.60}.")
+            self._model.tokenize(subtask)
         if step is not None:
             self._record(reading, step)
         if executed is None:
@@ -137,15 +144,14 @@ class Session:
             self._model.columns(),
         )
         if self.engine.records_graphs and not self._last_chunk:
-            self.engine.rehearse(Job(self.engine.read(instruction), stack_frames(frames), query))
+            self.engine.rehearse(Job(self.engine.read(instruction), stack_frames(frames), query, [instruction], [None]))
         context, frames = self._lookahead.take(instruction, frames)
-        return Request(Job(context, stack_frames(frames), query), reading, step)
+        return Request(Job(context, stack_frames(frames), query, [instruction], [subtask]), reading, step)
 
     def conclude(self, request: Request, answer: Answer) -> Chunk:
         """The half of `act` after the network."""
         step, has_physics = request.step, request.job.query.has_physics
-        scaled = dict(zip(self._model.config.noise_shapes, (flow[0].numpy() for flow in answer.flows), strict=True))
-        chunk = decode(self._model, scaled, request.reading.state, has_physics is None or bool(has_physics))
+        chunk = decode(self._model, answer, request.reading.state, has_physics is None or bool(has_physics))
         if self._recall and answer.entry is not None:
             self._recall.keep(step, answer.entry)
         if step is not None and self._last_step is not None and step > self._last_step:
@@ -175,9 +181,9 @@ class Session:
         return self._history.frames_at(step or 0)
 
     def _physics(self, reading: Reading, step: int | None) -> tuple[Tensor | None, Tensor | None]:
-        config, window, length = self._model.config.physics, reading.physics, len(self._window.physics)
+        window, length = reading.physics, len(self._window.physics)
         names = [group.name for group in self._model.robot.physics]
-        require(window or not config or config.optional, f"The observation lacks physics. The policy senses {names}.")
+        require(window or not self._model.needs_physics, f"The observation lacks physics. The policy senses {names}.")
         if any(len(rows) < length for rows in window.values()):
             require(step is not None, f"The policy feels {length} steps. Give step=, or physics as [{length}, d].")
             window = self._history.physics_at(step or 0)

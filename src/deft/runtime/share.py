@@ -17,6 +17,9 @@ def export(checkpoint: str | Path, out: str | Path, robot: str | None = None, dt
     require_choice("dtype", dtype, ("bfloat16", "float32"))
     require_empty(Path(out))
     stored = open_checkpoint(checkpoint)
+    require(
+        stored.family.name == "rldx", f"Only RLDX has a layout to export to, and {checkpoint} is {stored.family.name}."
+    )
     model = stored.load(robot, torch.device("cpu"), DTYPES[dtype])
     with new_folder(Path(out)) as draft:
         write_released(draft, model, stored.vlm, DTYPES[dtype])
@@ -61,12 +64,13 @@ def model_card(stored: Checkpoint, repository: str) -> str:
     return f"""---
 library_name: deft
 pipeline_tag: robotics
-tags: [vision-language-action, rldx]
+tags: [vision-language-action, {stored.family.name}]
 ---
 
 # {repository}
 
-An RLDX policy trained with Deft on {len(stored.trained_on)} episodes. It sees frames at steps {list(window.frames)} and
+A policy of the {stored.family.name} family, trained with Deft on {len(stored.trained_on)} episodes.
+It sees frames at steps {list(window.frames)} and
 plans {window.horizon} actions. If it began as another model, that model's licence applies to it.
 
 ```python

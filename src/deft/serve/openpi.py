@@ -33,7 +33,11 @@ class OpenPI:
             "The policy has memory. Send `step`; or whole windows with `reset`, true on an episode's first call.",
         )
         translation = translate(message, policy.robot)
-        options = _take(message, "act_at") if only_observes else _take(message, "delay", "executed") | noise_of(message)
+        options = (
+            _take(message, "act_at")
+            if only_observes
+            else _take(message, "delay", "executed", "subtask") | noise_of(message)
+        )
         call = Call(translation.observation, step, flag(message, "reset"), options, only_observes, message.get("seed"))
         chunk = await self._service.call(self, call)
         if self._service.recorder and "action" in message:
@@ -43,7 +47,10 @@ class OpenPI:
         # Plain values: the stock client's broker slices every array in a result by step.
         spent = {"infer_ms": 1000 * (time.perf_counter() - began)}
         timing, self._timing = spent | self._timing, {"prev_total_ms": spent["infer_ms"]}
-        return pack_openpi({"actions": translation.actions(chunk), "policy_timing": spent, "server_timing": timing})
+        said = {key: value for key in ("subtask", "finished") if (value := getattr(chunk, key)) is not None}
+        return pack_openpi(
+            {"actions": translation.actions(chunk), "policy_timing": spent, "server_timing": timing} | said
+        )
 
     def refusal(self, text: str) -> str:
         return text

@@ -1,5 +1,6 @@
 """A run's datasets: checked, split, weighted and sorted by robot."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +10,13 @@ import numpy as np
 
 from deft.data.check import check_data
 from deft.data.dataset import open_dataset, spell
+from deft.data.labels import Labels
 from deft.data.steps import Moments, Steps
 from deft.errors import DeftError, require
+from deft.models.model import Model
 from deft.progress import console
 from deft.robot.robot import Robot, widths
+from deft.robot.window import Samples
 from deft.train.recipe import Recipe
 
 SIZE_POWER = 0.43  # pi0's: a dataset ten times as large is drawn 2.7 times as often
@@ -36,6 +40,21 @@ class Part:
     @property
     def robot(self) -> Robot:
         return self.steps.robot
+
+    @functools.cached_property
+    def labels(self) -> Labels:
+        return Labels(self.steps, self.source)
+
+    def label(self, samples: Samples, rows: np.ndarray, model: Model) -> Samples:
+        """With the subtasks and boxes of these `rows`, if the model learns them."""
+        if not model.writes_subtasks:
+            return samples
+        boxes = self.labels.boxes(rows) if getattr(model.config, "boxes", False) else ()
+        return replace(samples, subtasks=self.labels.subtasks(rows), boxes=boxes)
+
+    def name(self, rows: np.ndarray) -> str:
+        indexes = [self.steps.episodes[place].index for place in np.unique(self.steps.episode_of(rows))]
+        return f"episodes {spell(indexes)} of {self.source}"
 
 
 def open_parts(sources: Sequence[str | Path], robots: Sequence[str | Path], recipe: Recipe) -> list[Part]:

@@ -1,21 +1,21 @@
 """Each step's samples. All that is random follows from the seed and the step, so a resumed run is the same run."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from deft.data.dataset import spell
 from deft.data.frames import bytes_per_step, frame_shapes
+from deft.data.questions import Questions
 from deft.data.windows import Shuffled, Streamed
-from deft.errors import require
-from deft.models.rldx.loss import Batch, Draws, draw
-from deft.models.rldx.model import Model, pad_to
+from deft.errors import DeftError, require
+from deft.models.model import Model
+from deft.models.talker import Talker
 from deft.train.augment import DRAWS
 from deft.train.corpus import Part
 from deft.train.recipe import Recipe
@@ -28,22 +28,29 @@ MIXED_PIECES = 4  # a step of a mixture has at least this many pieces, if the ba
 class Piece(NamedTuple):
     """Samples of one dataset that go through the network together."""
 
-    batch: Batch
-    draws: Draws
-    picture_draws: Tensor  # [B, 7]
-    part: Part
+    model: Model
+    batch: Any
+    draws: Any
+    picture_draws: Tensor | None  # [B, 7]
     rows: np.ndarray
-
-    def episodes(self, chosen: np.ndarray) -> str:
-        steps = self.part.steps
-        indexes = [steps.episodes[place].index for place in np.unique(steps.episode_of(self.rows[chosen]))]
-        return f"episodes {spell(indexes)} of {self.part.source}"
+    name: Callable[[np.ndarray], str]
+    """Says where some of the `rows` come from."""
 
 
 class Feed:
-    def __init__(self, parts: Sequence[Part], models: Sequence[Model], recipe: Recipe, team: Team) -> None:
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        models: Sequence[Model],
+        recipe: Recipe,
+        team: Team,
+        questions: Questions | None = None,
+    ) -> None:
         """`models` holds each part's robot."""
         self._parts, self._models, self._recipe, self._team = parts, models, recipe, team
+        if questions and not isinstance(models[0], Talker):
+            raise DeftError("Only pi and RT-2 can learn to answer questions.")
+        self._questions = questions
         window, rule = models[0].config.window, models[0].config.images
         self._pieces = count_pieces(recipe, team.size, len(parts))
         self._general = len({model.slot for model in models})
@@ -66,9 +73,9 @@ class Feed:
         recipe, team, config = self._recipe, self._team, self._models[0].config
         # Drawn for the whole batch and then cut up, so that it does not matter how many share the work.
         random, total, positions = np.random.default_rng([recipe.seed, step]), recipe.batch_size, list(positions)
-        draws = draw(config, total * recipe.draws, random)
+        draws = self._models[0].draw(total * recipe.draws, random)
         pictures = torch.from_numpy(random.uniform(-1, 1, (total, DRAWS))).float()
-        wording, jitter = random.random(total), random.normal(0, recipe.state_noise, (total, config.action.state_width))
+        wording, jitter = random.random(total), random.normal(0, recipe.state_noise, (total, config.state_width))
         pieces, size = [], total // self._pieces
         for first in range(0, total, size):
             i = int(
@@ -81,13 +88,33 @@ class Feed:
             start, model = first + team.rank * len(rows), self._models[i]
             own = slice(start, start + len(rows))
             choices = wording[own].repeat(len(config.window.memory))
-            batch = model.batch(replace(samples, instructions=list(map(self._reword, samples.instructions, choices))))
-            noise = pad_to(jitter[own, : model.scaling.state_width], config.action.state_width).float()
-            slot = self._general if random.random() < recipe.general_share else model.slot
+            samples = replace(samples, instructions=list(map(self._reword, samples.instructions, choices)))
+            model = replace(model, slot=self._general) if random.random() < recipe.general_share else model
+            batch = model.batch(self._parts[i].label(samples, rows, model), jitter[own, : model.scaling.state_width])
             cut = operator.itemgetter(slice(own.start * recipe.draws, own.stop * recipe.draws))
-            batch = batch._replace(state=batch.state + noise, slot=slot)
-            pieces.append(Piece(batch, tree_map_only(Tensor, cut, draws), pictures[own], self._parts[i], rows))
-        return pieces, positions
+            pieces.append(
+                Piece(model, batch, tree_map_only(Tensor, cut, draws), pictures[own], rows, self._parts[i].name)
+            )
+        return [*pieces, *self._asked(step)], positions
+
+    def _asked(self, step: int) -> list[Piece]:
+        """Their pictures are left as they are, since a question may be about a colour or a place."""
+        recipe, team, questions, model = self._recipe, self._team, self._questions, self._models[0]
+        if not questions or not recipe.question_share or not isinstance(model, Talker):
+            return []
+        each = max(1, round(recipe.batch_size * recipe.question_share / (1 - recipe.question_share) / team.size))
+        own = questions.shuffled(recipe.seed, (step * team.size + team.rank) * each, each)
+        return [
+            Piece(
+                model,
+                model.question_batch(*questions.take(rows, model.config.images)),
+                None,
+                None,
+                rows,
+                questions.name,
+            )
+            for rows in np.array_split(own, -(-each // recipe.micro_batch))
+        ]
 
     def _reword(self, instruction: str, choice: float) -> str:
         wordings = instruction, *self._recipe.paraphrases.get(instruction, ())

@@ -15,12 +15,9 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from deft.errors import DeftError, require
-from deft.models.rldx.loss import divisors, losses
-from deft.models.rldx.network import RLDX
-from deft.nn.decoder import DecoderLayer
-from deft.nn.joint import JointBlock
+from deft.models.families import family_of
+from deft.nn.layers import Block
 from deft.nn.lora import LoRALinear
-from deft.nn.tower import TowerBlock
 from deft.nn.weights import fill, require_room
 from deft.runtime.devices import has_bfloat16
 from deft.train.augment import augment
@@ -30,26 +27,25 @@ from deft.train.recipe import Recipe
 from deft.train.team import Team, whole
 
 T = TypeVar("T")
-ADAPTED = r"\.layers\.\d+\.(qkv|out|mlp\.(up|down))$|\.streams\.\d+\.(qkv|up|out)$"
-TUNED_BESIDE_ADAPTERS = r"action\.(robots|physics)\.|backbone\.(cognition|motion)"
+ADAPTED = r"\.layers\.\d+\.(qkv|out|cross_q|cross_out|mlp\.(up|down))$|\.streams\.\d+\.(qkv|up|out)$"
 ADVICE = "Try --recipe lora, or more GPUs."
 
 
 class Entrance(nn.Module):
     """FSDP gathers weights when a module is called, so every use of the network comes through here."""
 
-    def __init__(self, network: RLDX) -> None:
+    def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
     def forward(self, function: Callable[..., T], *args: object) -> T:
-        return function(self.network, *args)
+        return function(*args)
 
 
 class Learner:
     def __init__(
         self,
-        network: RLDX,
+        network: nn.Module,
         read: Callable[[str], Tensor],
         source: object,
         new: Collection[str],
@@ -63,7 +59,12 @@ class Learner:
         require(self._has_old or not recipe.lora_rank, "LoRA adapts trained weights, and this preset has none.")
         for name, tensor in network.named_parameters():
             tensor.requires_grad_(name in self._new or self._is_tuned(name))
-            if self._is_narrow and team.size == 1 and not tensor.requires_grad and re.search("weight$|words$", name):
+            if (
+                self._is_narrow
+                and team.size == 1
+                and not tensor.requires_grad
+                and re.search("(weight|words|head)$", name)
+            ):
                 tensor.data = tensor.data.to(torch.bfloat16 if tensor.ndim > 1 else tensor.dtype)
         copies = 4 + bool(recipe.ema)  # the weights, their gradient and two moments
         needed = sum(p.nbytes * (copies if p.requires_grad else 1) for p in network.parameters())
@@ -76,28 +77,31 @@ class Learner:
 
     def step(self, pieces: Sequence[Piece], done: float, number: int) -> dict[str, float]:
         """Returns the whole batch's losses."""
-        recipe, team, config = self._recipe, self._team, self.network.config
-        over = team.sum(torch.stack([divisors(config, piece.batch, piece.draws) for piece in pieces]).sum(0))
-        shares = []
+        recipe, team = self._recipe, self._team
+        over = team.sum(torch.stack([piece.model.divisors(piece.batch, piece.draws) for piece in pieces]).sum(0))
+        shares: list[dict[str, Tensor]] = []
         for piece in pieces:
             batch = tree_map_only(Tensor, lambda x: x.to(team.device), piece.batch)
-            batch = batch._replace(images=[augment(images, piece.picture_draws, recipe) for images in batch.images])
-            found = self.call(losses, batch, piece.draws, over)
-            (found.total.sum() * team.size).backward()  # FSDP averages gradients, and these are shares of a sum
-            shares.append(torch.stack([term.detach() for term in found if term is not None], 1))
+            if piece.picture_draws is not None:
+                batch = batch._replace(images=[augment(images, piece.picture_draws, recipe) for images in batch.images])
+            found = self.call(piece.model.losses, batch, piece.draws, over)
+            (found["loss"].sum() * team.size).backward()  # FSDP averages gradients, and these are shares of a sum
+            shares.append({name: term.detach() for name, term in found.items()})
         if self._has_old and self._new and done < recipe.new_only:
             for name, tensor in self.optimizer.trained.items():
                 tensor.grad = tensor.grad if name in self._new else None
-        sums, norm = team.sum(torch.cat(shares).sum(0)).tolist(), self.optimizer.clip()
-        if not math.isfinite(sums[0] + norm):
+        names = sorted({name for share in shares for name in share})
+        totals = torch.stack([torch.cat([share[name] for share in shares if name in share]).sum() for name in names])
+        sums, norm = dict(zip(names, team.sum(totals).tolist(), strict=True)), self.optimizer.clip()
+        if not math.isfinite(sums["loss"] + norm):
             raise DeftError(
                 f"Step {number + 1} is not finite, and nothing was learned from it. {_blame(pieces, shares)}"
             )
         self.optimizer.step(recipe.rate(done), number)
-        return dict(zip(("loss", "action", "physics"), sums, strict=False)) | {"gradient": norm}
+        return sums | {"gradient": norm}
 
     def call(self, function: Callable[..., T], *args: object) -> T:
-        """`function(network, *args)`, on the device and in the run's precision. Every process must call together."""
+        """`function(*args)` on the device and in the run's precision. Every process must call together."""
         device = self._team.device
         with torch.autocast(device.type, torch.bfloat16, enabled=self._is_narrow):
             result = self._entrance(function, *tree_map_only(Tensor, lambda x: x.to(device), args))
@@ -113,11 +117,15 @@ class Learner:
 
     def _is_tuned(self, name: str) -> bool:
         if self._recipe.lora_rank:
-            return bool(re.match(TUNED_BESIDE_ADAPTERS, name))
-        if self._recipe.tuned_layers < 0 or not re.match(r"backbone\.(tower|words|decoder)", name):
+            return bool(re.match(family_of(self.network.config).beside_adapters, name))
+        if self._recipe.tuned_layers < 0 or not re.match(r"backbone\.(tower|words|head|decoder)", name):
             return True
         layer = re.match(r"backbone\.decoder\.layers\.(\d+)", name)
-        return bool(layer and int(layer[1]) >= self.network.config.decoder.depth - self._recipe.tuned_layers)
+        return bool(
+            layer
+            and int(layer[1])
+            >= len([*self.network.get_submodule("backbone.decoder.layers").children()]) - self._recipe.tuned_layers
+        )
 
     def _adapt(self) -> None:
         rank = self._recipe.lora_rank
@@ -126,7 +134,7 @@ class Learner:
                 self.network.set_submodule(name, LoRALinear(layer, rank, self._recipe.lora_alpha / rank))
 
     def _spread(self) -> None:
-        blocks: list[Any] = [m for m in self.network.modules() if isinstance(m, TowerBlock | DecoderLayer | JointBlock)]
+        blocks: list[Any] = [m for m in self.network.modules() if isinstance(m, Block)]
         for block in blocks if self._recipe.activation_checkpointing else ():
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
         if self._team.size > 1:
@@ -137,10 +145,10 @@ class Learner:
                 fully_shard(module, mesh=mesh)
 
 
-def _blame(pieces: Sequence[Piece], shares: Sequence[Tensor]) -> str:
-    is_bad = [~share.isfinite().all(1).cpu().numpy() for share in shares]
+def _blame(pieces: Sequence[Piece], shares: Sequence[dict[str, Tensor]]) -> str:
+    is_bad = [~share["loss"].isfinite().cpu().numpy() for share in shares]
     if any(map(any, is_bad)) and not all(map(all, is_bad)):
-        faulty = [piece.episodes(chosen) for piece, chosen in zip(pieces, is_bad, strict=True) if chosen.any()]
+        faulty = [piece.name(piece.rows[chosen]) for piece, chosen in zip(pieces, is_bad, strict=True) if chosen.any()]
         return f"At fault: {'; '.join(dict.fromkeys(faulty))}. Run `deft data check`."
-    seen = "; ".join(dict.fromkeys(piece.episodes(chosen | True) for piece, chosen in zip(pieces, is_bad, strict=True)))
+    seen = "; ".join(dict.fromkeys(piece.name(piece.rows) for piece in pieces))
     return f"No sample stands out among {seen}, so the learning rate is probably too high."

@@ -12,8 +12,7 @@ import torch
 
 from deft.data.windows import gather_once
 from deft.extras import import_extra
-from deft.models.rldx.loss import draw, predict
-from deft.models.rldx.model import Model
+from deft.models.model import Model
 from deft.train.corpus import Part
 from deft.train.learner import Learner
 from deft.train.recipe import Recipe
@@ -40,9 +39,12 @@ class HeldOut:
         learner.network.eval()
         with learner.optimizer.averaged():
             for model, samples in self._pieces:
-                noise = draw(model.config, len(samples.action_valid), random).noise
-                scaled = learner.call(predict, model.batch(samples), noise).float().cpu().numpy()
-                planned = model.scaling.decode_action(np.nan_to_num(scaled), samples.state)
+                noise = [
+                    torch.from_numpy(random.standard_normal((len(samples.action_valid), *shape), np.float32))
+                    for shape in model.config.noise_shapes.values()
+                ]
+                scaled = model.predict(learner.call, samples, noise).float().cpu().numpy()
+                planned = model.actions(np.nan_to_num(scaled), samples.state)
                 error = np.concatenate([np.abs(x - samples.action[name]) for name, x in planned.items()], -1)
                 errors[model.robot.name].append(error[samples.action_valid])
         learner.network.train()

@@ -10,8 +10,12 @@ from typing import Any, Literal
 from deft.errors import require, require_choice
 from deft.files import parse, reading
 
-RECIPES = ("small", "finetune", "lora", "midtrain", "pretrain")
+RECIPES = ("small", "finetune", "lora", "midtrain", "pretrain", "pi05-pretrain", "pi05-posttrain", "rdt")
 MAY_CHANGE = ("micro_batch", "activation_checkpointing", "cache_gb", "log")  # when a run resumes
+MODEL_SETTINGS = (  # each family takes some of these
+    *("modules", "horizon", "picture_side", "frames", "trained_delay", "physics_weight", "flow_weight", "insulate"),
+    *("action_tokens", "head", "norm", "state_dropout", "memory_dropout", "physics_dropout", "condition_dropout"),
+)
 POSITIVE = {"least": math.ulp(0)}
 SHARE = {"least": 0, "below": 1}
 
@@ -40,12 +44,21 @@ class Recipe:
     )
     activation_checkpointing: bool = setting(False, "Recompute each block in the backward pass, to save memory.")
 
-    modules: tuple[str, ...] = setting((), "Any of motion, memory and physics, to add to the model.")
+    modules: tuple[str, ...] = setting(
+        (), "To add to the model. RLDX: motion, memory, physics. pi: fast, subtasks, boxes. RT-2: subtasks, state."
+    )
     horizon: int | None = setting(None, "Actions in a chunk, if not the model's own number.", **POSITIVE)
     picture_side: int | None = setting(None, "Shrink pictures to the area of a square of this side.", **POSITIVE)
     frames: int | None = setting(None, "Frames that the model sees, if not its own number.", **POSITIVE)
     physics_weight: float | None = setting(None, "Of the loss on the physical signal's future; 0 predicts none.")
     trained_delay: int | None = setting(None, "Train Real-Time Chunking for delays up to this.")
+    flow_weight: float | None = setting(None, "Of pi's flow loss; 0 leaves out the action expert.")
+    insulate: bool = setting(False, "Keep the gradient of pi's action expert out of the backbone.")
+    action_tokens: Literal["rare", "integers"] | None = setting(None, "Which tokens stand for RT-2's bins.")
+    head: Literal["serial", "tokens", "l1"] | None = setting(
+        None, "RT-2's decoding: serial, or OpenVLA-OFT's two parallel kinds."
+    )
+    norm: Literal["variance", "rms"] | None = setting(None, "RDT's norm: that of timm 1.0.3, or a true RMS norm.")
     tuned_layers: int = setting(
         -1, "Of a trained backbone, tune only this many top decoder layers; -1 for all of it.", -1
     )
@@ -57,9 +70,14 @@ class Recipe:
     state_dropout: float | None = setting(None, "How often the state is hidden.", **SHARE)
     memory_dropout: float | None = setting(None, "How often memory is hidden.", **SHARE)
     physics_dropout: float | None = setting(None, "How often the physical signal's history is hidden.", **SHARE)
+    condition_dropout: float | None = setting(None, "How often each of RDT's conditions is hidden.", **SHARE)
     general_share: float = setting(0.0, "The share of samples that train a start for robots yet to come.", **SHARE)
 
     weights: tuple[float, ...] = setting((), "One for each dataset. By default its frames to the power 0.43.")
+    questions: str | None = setting(
+        None, "A JSON Lines file of pictures, questions and answers, to learn beside the robot."
+    )
+    question_share: float = setting(0.5, "Their share of all samples. They come on top of the batch size.", **SHARE)
     holdout: float = setting(0.1, "The share of episodes kept back to score the policy.", **SHARE)
     trim_idle: bool = setting(True, "Skip the pause before an episode's first motion.")
     skip_bad: bool = setting(False, "Go on without the episodes in which the data check finds errors.")
@@ -84,6 +102,14 @@ class Recipe:
                 wanted = "positive" if least > 0 else f"at least {least}" + f" and below {below}" * (below < math.inf)
                 require(least <= value < below, f"{spec.name} must be {wanted}, got {value}.")
         require(all(0 < weight < math.inf for weight in self.weights), f"Weights must be positive, got {self.weights}.")
+
+    def model_settings(self) -> dict[str, Any]:
+        """Those that are set."""
+        return {
+            name: value
+            for name in MODEL_SETTINGS
+            if (value := getattr(self, name)) not in (None, ()) and value is not False
+        }
 
     def rate(self, done: float) -> float:
         decay = {"constant": 1, "cosine": (1 + math.cos(math.pi * done)) / 2, "trapezoid": min(1, 2 * (1 - done))}

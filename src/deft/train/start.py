@@ -5,72 +5,74 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from deft.data.steps import fit_scaling
+from deft.data.windows import gather
 from deft.errors import require
-from deft.models.rldx.config import RLDXConfig
-from deft.models.rldx.initial import initial
-from deft.models.rldx.network import RLDX
-from deft.models.rldx.presets import (
-    PRETRAINED,
-    find_preset,
-    new_tokenizer,
-    with_horizon,
-    with_modules,
-    with_pictures,
-    with_room,
-)
-from deft.models.rldx.released.export import has_released_form
-from deft.models.rldx.stored import Stored
-from deft.models.rldx.vlm import StoredVLM
+from deft.models.families import family_of, find_preset
+from deft.models.family import Corpus, Family
+from deft.models.initial import initial
+from deft.models.stored import Stored
+from deft.robot.robot import Robot
+from deft.robot.scaling import Scaling
 from deft.runtime.checkpoint import ROBOT_LAYERS, Checkpoint, Manifest, open_checkpoint
 from deft.train.corpus import Part, robots_of
 from deft.train.recipe import Recipe
 
+SAMPLED_CHUNKS = 10_000  # of each dataset, for a tokenizer of actions
 SMALL_PARAMETERS = 20e6
 
 
 @dataclass(frozen=True)
 class Origin:
-    config: RLDXConfig
+    config: Any
     stored: Stored | None
 
     @staticmethod
     def open(source: str | Path) -> "Origin":
         if preset := find_preset(source):
             return Origin(preset, None)
-        stored = open_checkpoint(PRETRAINED.get(str(source), source), or_vlm=True)
+        stored = open_checkpoint(source, or_vlm=True)
         return Origin(stored.config(None), stored)
+
+    @property
+    def family(self) -> Family[Any]:
+        return family_of(self.config)
 
     def default_recipe(self) -> str:
         is_small = sum(shape.numel() for shape in _shapes(self.config).values()) < SMALL_PARAMETERS
-        return "small" if is_small else "finetune"
+        return "small" if is_small else "rdt" if self.family.name == "rdt" else "finetune"
 
-    def manifest(self, parts: Sequence[Part], recipe: Recipe) -> Manifest:
+    def configure(self, parts: Sequence[Part], recipe: Recipe) -> Any:
+        return self.family.with_settings(self.config, list(robots_of(parts).values()), recipe.model_settings())
+
+    def manifest(self, config: Any, parts: Sequence[Part], recipe: Recipe, more_texts: Sequence[str]) -> Manifest:
         """The statistics are always the new data's, never the origin's."""
-        robots, stored = list(robots_of(parts).values()), self.stored
-        sensed = {sum(group.width for group in robot.physics) for robot in robots}
-        config = _configure(self.config, recipe, sensed)
-        scalings = [
-            fit_scaling(
-                [part.learned for part in parts if part.robot.name == robot.name],
-                robot if config.physics else replace(robot, physics=()),
-                config.window.horizon,
-                has_released_form(config),
-            )
-            for robot in robots
-        ]
+        robots, stored, window = robots_of(parts), self.stored, config.window
+
+        def fit(robot: Robot, is_plain: bool) -> Scaling:
+            own = [part.learned for part in parts if part.robot.name == robot.name]
+            return fit_scaling(own, robot if window.physics else replace(robot, physics=()), window.horizon, is_plain)
+
+        def chunks(part: Part) -> np.ndarray:
+            places = np.linspace(0, len(part.learned) - 1, min(len(part.learned), SAMPLED_CHUNKS)).astype(int)
+            samples = gather(part.steps, window, part.learned[places], {})
+            return scalings[part.robot.name].encode_action(samples.action, samples.state)
+
+        scalings = {name: self.family.scaling(config, robot, fit) for name, robot in robots.items()}
         texts = [text for part in parts for text in part.steps.texts]
         for text in recipe.paraphrases:
             require(text in texts, f"The recipe has paraphrases of {text!r}, which is no instruction of the data.")
         texts += [text for wordings in recipe.paraphrases.values() for text in wordings]
+        corpus = Corpus(list(scalings.values()), [*texts, *more_texts], lambda: list(map(chunks, parts)))
         return Manifest(
-            with_room(config, scalings),
-            stored.tokenizer if stored else new_tokenizer(config, texts),
-            scalings,
+            *self.family.fit(config, corpus, stored.tokenizer if stored else None),
+            corpus.scalings,
             len(robots) if recipe.general_share else None,
             recipe.lora_alpha / recipe.lora_rank if recipe.lora_rank else None,
             stored.vlm if stored else None,
@@ -79,10 +81,7 @@ class Origin:
 
     def new_tensors(self, manifest: Manifest) -> list[str]:
         """Those that the origin lacks. They are declared here, so that any other missing tensor is an error."""
-        old = _shapes(self.config) if self.stored else {}
-        if isinstance(self.stored, StoredVLM):
-            old = {name: shape for name, shape in old.items() if re.match(r"backbone\.(tower|decoder|words)", name)}
-        shapes = _shapes(manifest.config, manifest.slots)
+        old, shapes = self._stored_shapes(), _shapes(manifest.config, manifest.slots)
         new = [
             name for name, shape in shapes.items() if old.get(re.sub(ROBOT_LAYERS, "action.robots.0.", name)) != shape
         ]
@@ -92,41 +91,25 @@ class Origin:
 
     def read(self, name: str, blank: Tensor, manifest: Manifest, is_new: bool) -> Tensor:
         if is_new or not self.stored:
-            return initial(name, blank.shape, is_added=bool(self.stored))
+            is_table = name.endswith(("backbone.words", "backbone.head"))
+            numerals = self.family.numerals(manifest.config, manifest.tokenizer) if is_table else ()
+            return initial(name, blank.shape, self.family.added if self.stored else self.family.fresh, numerals)
         slot = int(name.split(".")[2]) if re.match(ROBOT_LAYERS, name) else len(manifest.scalings)
         is_named = isinstance(self.stored, Checkpoint) and slot < len(manifest.scalings)
         return self.stored.read(name, manifest.scalings[slot].robot.name if is_named else None)
 
-    def require_all_used(self, new: Sequence[str]) -> None:
+    def require_all_used(self, manifest: Manifest, new: Sequence[str]) -> None:
+        """But for those that the recipe has dropped or resized."""
         if self.stored:
-            replaced = r"|action_model\.(state_enc|action_enc|action_dec|position_emb)|^action\.positions" * bool(new)
-            self.stored.files.require_all_used(but=f"{self.stored.unused}|mask_token$|\\.blank(_state)?${replaced}")
+            for name in self._stored_shapes().keys() - (_shapes(manifest.config).keys() - new):
+                self.stored.read(name, None)
+            self.stored.require_all_used()
+
+    def _stored_shapes(self) -> dict[str, torch.Size]:
+        shapes = _shapes(self.config).items()
+        return {name: shape for name, shape in shapes if self.stored and re.match(self.stored.provides, name)}
 
 
-def _configure(config: RLDXConfig, recipe: Recipe, sensed: set[int]) -> RLDXConfig:
-    """`sensed` holds the widths of the robots' physical signals."""
-    absent = [module for module in recipe.modules if not getattr(config, module, None)]
-    config = with_pictures(with_horizon(config, recipe.horizon), recipe.picture_side)
-    config = with_modules(config, absent, max(sensed))
-    action, flow, memory, physics = config.action, config.flow, config.memory, config.physics
-    if recipe.state_dropout is not None:
-        action = replace(action, state_dropout=recipe.state_dropout)
-    if recipe.trained_delay is not None:
-        require(
-            recipe.trained_delay < action.horizon, f"trained_delay must be shorter than the horizon, {action.horizon}."
-        )
-        flow = replace(flow, trained_delay=recipe.trained_delay)
-    if memory and recipe.memory_dropout is not None:
-        memory = replace(memory, dropout=recipe.memory_dropout)
-    if physics:
-        dropout = physics.dropout if recipe.physics_dropout is None else recipe.physics_dropout
-        physics = replace(physics, dropout=dropout, optional=physics.optional or 0 in sensed)
-        if recipe.physics_weight is not None:
-            physics = replace(physics, loss_weight=recipe.physics_weight, predict=recipe.physics_weight > 0)
-    config = replace(config, frames=recipe.frames or config.frames)
-    return replace(config, action=action, flow=flow, memory=memory, physics=physics, chunk_length=None)
-
-
-def _shapes(config: RLDXConfig, slots: int = 1) -> dict[str, torch.Size]:
-    with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # a preset leaves the robot's widths at 0
-        return {name: tensor.shape for name, tensor in RLDX(config, slots).state_dict().items()}
+def _shapes(config: Any, slots: int = 1) -> dict[str, torch.Size]:
+    with warnings.catch_warnings(action="ignore"):  # a preset leaves the robot's widths at 0
+        return {name: tensor.shape for name, tensor in family_of(config).blank(config, slots).state_dict().items()}

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from deft.data.questions import Questions
 from deft.errors import require
 from deft.jobs import claim, is_resumed
-from deft.models.rldx.model import Model
-from deft.models.rldx.network import RLDX
+from deft.models.families import family_of
 from deft.progress import console
 from deft.runtime.checkpoint import Checkpoint, Manifest, run_checkpoints
 from deft.train import run
@@ -61,13 +61,14 @@ def train_policy(
         )
         require_loggers(chosen)
         parts = open_parts(sources, _several(robot), chosen)
-        is_resumed(out, settings := settings | {"data": digest(parts)})
+        questions = Questions(Path(chosen.questions)) if chosen.questions else None
+        is_resumed(out, settings := settings | {"data": digest(parts) + (f"; {questions}" if questions else "")})
         torch.manual_seed(chosen.seed)
         if origin:
-            _train(out, settings, parts, team, *_start(origin, parts, chosen, team))
+            _train(out, settings, parts, questions, team, *_start(origin, parts, questions, chosen, team))
         elif (record := replace(run.read_record(saved[0]), recipe=chosen)).done < 1:
             console.print(f"Resuming {out} at step {record.step}.")
-            _train(out, settings, parts, team, *_resume(saved[0], record, team))
+            _train(out, settings, parts, questions, team, *_resume(saved[0], record, team))
         else:
             console.print(f"{out} has already finished, at step {record.step}.")
     return run_checkpoints(out)[-1]
@@ -77,17 +78,20 @@ def _several(paths: Paths) -> Sequence[str | Path]:
     return [paths] if isinstance(paths, str | Path) else paths or ()
 
 
-def _blank(manifest: Manifest) -> RLDX:
-    with torch.device("meta"):
-        return RLDX(manifest.config, manifest.slots)
+def _blank(manifest: Manifest) -> torch.nn.Module:
+    return family_of(manifest.config).blank(manifest.config, manifest.slots)
 
 
-def _start(origin: Origin, parts: list[Part], recipe: Recipe, team: Team) -> tuple[Manifest, Learner, run.Record]:
-    manifest = origin.manifest(parts, recipe)
+def _start(
+    origin: Origin, parts: list[Part], questions: Questions | None, recipe: Recipe, team: Team
+) -> tuple[Manifest, Learner, run.Record]:
+    config = origin.configure(parts, recipe)
+    subtasks = [text for part in parts for text in part.labels.texts] if getattr(config, "subtasks", False) else []
+    manifest = origin.manifest(config, parts, recipe, [*subtasks, *(questions.texts if questions else ())])
     network, new = _blank(manifest), origin.new_tensors(manifest)
     blanks, source = network.state_dict(), origin.stored.folder if origin.stored else "the preset"
     learner = Learner(network, lambda n: origin.read(n, blanks[n], manifest, n in new), source, new, recipe, team)
-    origin.require_all_used(new)
+    origin.require_all_used(manifest, new)
     console.print(f"Starting from {source if origin.stored else 'random weights'}.")
     return manifest, learner, run.Record(recipe, new, [0] * len(parts))
 
@@ -103,17 +107,20 @@ def _train(
     out: Path,
     settings: dict[str, Any],
     parts: list[Part],
+    questions: Questions | None,
     team: Team,
     manifest: Manifest,
     learner: Learner,
     record: run.Record,
 ) -> None:
-    robots = {s.robot.name: Model(learner.network, manifest.tokenizer, s, i) for i, s in enumerate(manifest.scalings)}
+    kind = family_of(manifest.config).model
+    robots = {s.robot.name: kind(learner.network, manifest.tokenizer, s, i) for i, s in enumerate(manifest.scalings)}
     models, recipe = [robots[part.robot.name] for part in parts], record.recipe
     for part, model in zip(parts, models, strict=True):
-        model.prompt(part.steps.texts)  # refuses one that is too long
+        for text in part.steps.texts:
+            model.tokenize(text)  # refuses one that is too long
     summarize(parts)
-    feed, held_out = Feed(parts, models, recipe, team), HeldOut(parts, models, recipe)
+    feed, held_out = Feed(parts, models, recipe, team, questions), HeldOut(parts, models, recipe)
     with ExitStack() as stack:
         team.wait()
         if team.leads:

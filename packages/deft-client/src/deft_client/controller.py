@@ -48,6 +48,8 @@ class Controller:
         self._stale, self._is_lost = 0, False
         self.plans = 0
         """Chunks received so far."""
+        self.subtask: str | None = None
+        """What the present chunk is for, if the policy says. An observation's own `subtask` overrides the policy's."""
 
     def describe(self) -> dict[str, Any]:
         """Wait for the server, and return what it says of its `robot` and `window`."""
@@ -114,7 +116,7 @@ class Controller:
         if success is not None and self._link.metadata:
             self._link.send({"success": bool(success)})
         self._abandon_plan()
-        self._episode = _Episode()
+        self._episode, self.subtask = _Episode(), None
 
     def close(self) -> None:
         self._link.close(self._timeout)
@@ -152,7 +154,7 @@ class Controller:
     def _adopt_replies(self) -> None:
         episode = self._episode
         while not self._link.replies.empty():
-            actions = self._link.replies.get().get("actions")
+            actions = (reply := self._link.replies.get()).get("actions")
             if actions is not None and self._stale:
                 self._stale -= 1
             elif actions is not None and episode.asked:
@@ -165,7 +167,7 @@ class Controller:
                     groups = (self._link.metadata or {})["robot"]["action"]
                     hand_over(episode.chunk, episode.row, episode.last, groups, self._smooth)
                 self._delays.append(min(episode.step - step, len(actions) // 2))
-                self.plans += 1
+                self.plans, self.subtask = self.plans + 1, reply.get("subtask")
 
     def _abandon_plan(self) -> None:
         episode = self._episode

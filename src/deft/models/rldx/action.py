@@ -11,6 +11,7 @@ from deft.models.rldx.config import ActionConfig, PhysicsConfig, RLDXConfig
 from deft.models.rldx.plan import plan_actions
 from deft.nn.joint import JointBlock, ParallelStream, SerialStream
 from deft.nn.layers import MLP, Norm, frequencies, sinusoid, to_bias
+from deft.ops.fused import Residual
 
 TIME_PAIRS = 128
 
@@ -43,9 +44,9 @@ class Readout(nn.Module):
         self.norm, self.modulate = Norm(), nn.Linear(config.width, 2 * config.width)
         self.out = nn.Linear(config.width, config.output_width)
 
-    def forward(self, x: Tensor, time: Tensor) -> Tensor:
+    def forward(self, stream: Residual, time: Tensor) -> Tensor:
         shift, scale = self.modulate(F.silu(time)).chunk(2, -1)
-        return self.out(torch.addcmul(shift, self.norm(x), 1 + scale))
+        return self.out(torch.addcmul(shift, self.norm.add(stream)[1], 1 + scale))
 
 
 class RobotLayers(nn.Module):
@@ -131,23 +132,21 @@ class ActionModel(nn.Module):
         actions = self.robots[slot].action(xs[0].to(dtype), action_t)
         if self.positions is not None:
             actions = actions + self.positions[:horizon]
-        streams = [cognition, torch.cat([time, state, actions], 1)]
+        streams = [Residual(cognition), Residual(torch.cat([time, state, actions], 1))]
         if self.physics and history is not None:
             future = [self.physics.future(x.to(dtype), t[:, None]) for x in xs[1:]]
-            streams.append(torch.cat([history, *future], 1))
+            streams.append(Residual(torch.cat([history, *future], 1)))
 
         for block in self.double_blocks:
             streams = block(streams, plan.double_rope, bias)
-        streams = [torch.cat([self.join(streams[0]), streams[1]], 1), *streams[2:]]
+        streams = [Residual(torch.cat([self.join(streams[0].total()), streams[1].total()], 1)), *streams[2:]]
         for i, block in enumerate(self.single_blocks, 1):
             streams = block(streams, plan.single_rope, bias, horizon if i == len(self.single_blocks) else None)
 
         velocities = [self.robots[slot].velocity(self.readout(streams[0], time))]
         if self.physics and len(xs) > 1:
             velocities.append(self.physics.velocity(self.physics.readout(streams[1], time)))
-        if self.config.flow.predicts == "data":
-            return [(data.float() - x) / (1 - t)[:, None, None] for data, x in zip(velocities, xs, strict=True)]
-        return velocities
+        return [self.config.flow.velocity(output, x, t) for output, x in zip(velocities, xs, strict=True)]
 
 
 def _time_code(t: Tensor) -> Tensor:  # [B] -> [B, 256]

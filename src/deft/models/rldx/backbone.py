@@ -15,11 +15,11 @@ from torch.nn import functional as F
 from deft.models.rldx.config import RLDXConfig
 from deft.models.rldx.motion import Motion
 from deft.models.rldx.plan import FramePlan, plan_frames
-from deft.nn.decoder import Cache, Decoder
+from deft.nn.decoder import Decoder, add_tap
 from deft.nn.layers import causal_bias
+from deft.nn.tokens import PADDING
 from deft.nn.tower import Tower
-
-PADDING = -1
+from deft.ops.fused import Cache, Residual, extend
 
 
 class Prompt(NamedTuple):
@@ -52,12 +52,10 @@ class Backbone(nn.Module):
         self.early = min(config.compress_layer, config.decoder.depth)
 
     def read(self, prompt: Prompt) -> Context:
-        x, length, caches = self._embed(prompt.head), prompt.head.shape[1], []
+        x, length = self._embed(prompt.head), prompt.head.shape[1]
         rope = self.config.decoder.rope(torch.arange(-length, 0, device=x.device)[None, :, None])
         bias = causal_bias(prompt.head != PADDING, length, x.dtype)
-        for layer in self.decoder.layers:
-            x, cache = layer(x, rope, bias)
-            caches.append(cache)
+        caches = self.decoder(x, rope, bias, keep=1)[1]
         return Context(prompt, caches, torch.zeros_like(x[:, :1], dtype=torch.float32), [])
 
     def advance(self, context: Context, images: Sequence[Tensor]) -> Context:
@@ -68,7 +66,9 @@ class Backbone(nn.Module):
         x, taps, rope = self._frame_tokens(context, images, plan)
         x, caches = self._run(context, x, rope, taps, layers=self.early)
         pooled = context.pooled + x.sum(1, keepdim=True, dtype=torch.float32)
-        return context._replace(caches=caches + context.caches[self.early :], pooled=pooled)
+        return context._replace(
+            caches=[*map(extend, context.caches, caches), *context.caches[self.early :]], pooled=pooled
+        )
 
     def perceive(self, context: Context, images: Sequence[Tensor]) -> Tensor:  # -> [B, cognition tokens, D]
         """Take in the frames that `context` lacks, the newest among them."""
@@ -83,7 +83,7 @@ class Backbone(nn.Module):
             if x.requires_grad and not frames.requires_grad:
                 # Fine-tuning. Run on their own, frames need no backward pass through the frozen layers.
                 _, caches = self._run(context, frames, frame_rope, taps, plan, keep=1)
-                context, taps, plan = context._replace(caches=caches), [], None
+                context, taps, plan = context._replace(caches=list(map(extend, context.caches, caches))), [], None
             else:
                 x, rope = torch.cat([frames, x], 1), torch.cat([frame_rope, rope], 1)
         return self.decoder.norm(self._run(context, x, rope, taps, plan, valid, keep)[0])
@@ -97,9 +97,7 @@ class Backbone(nn.Module):
         )
 
     def _plan(self, images: Sequence[Tensor]) -> FramePlan:
-        patch = self.config.tower.patch
-        grids = tuple((image.shape[2] // patch, image.shape[3] // patch) for image in images)
-        return plan_frames(self.config, grids, self.words.device)
+        return plan_frames(self.config, self.tower.grids(images), self.words.device)
 
     def _embed(self, ids: Tensor) -> Tensor:
         return F.embedding(ids.clamp(min=0), self.words).type_as(self.cognition)  # a frozen table may be narrower
@@ -132,22 +130,27 @@ class Backbone(nn.Module):
         keep: int | None = None,
         layers: int | None = None,
     ) -> tuple[Tensor, list[Cache]]:
-        """The decoder on `x`, which follows `context`: frames if there is a `plan`, then any tail."""
-        head, depth, caches = context.prompt.head, len(self.decoder.layers), []
+        """The decoder on `x`, which follows `context`: frames if there is a `plan`, then any tail.
+
+        Also returns the keys and values of these tokens.
+        """
+        head, depth, stream, caches = context.prompt.head, len(self.decoder.layers), Residual(x), []
         for i in range(layers or depth):
             if i == self.early and plan and self.config.frames > 1:
                 newest = len(plan.layout) + (0 if tail_valid is None else tail_valid.shape[1])
-                x, rope = self._compress(context, x, rope, plan, x.shape[1] - newest)
+                x, rope = self._compress(context, stream.total(), rope, plan, x.shape[1] - newest)
+                stream = Residual(x)
             if i in (0, self.early):
                 valid = F.pad(head != PADDING, (0, _frame_tokens_seen(context, i) + x.shape[1]), value=True)
                 if tail_valid is not None:
                     valid[:, -tail_valid.shape[1] :] = tail_valid
                 bias = causal_bias(valid, x.shape[1], x.dtype)
-            x, cache = self.decoder.layers[i](x, rope, bias, context.caches[i], keep if i == depth - 1 else None)
+            layer = self.decoder.layers[i]
+            stream, cache = layer(stream, rope, bias, context.caches[i], keep if i == depth - 1 else None)
             caches.append(cache)
             if i < min(len(taps), depth - 1):
-                x[:, : taps[i].shape[1]] += taps[i]
-        return x, caches
+                stream = add_tap(stream, taps[i])
+        return stream.total(), caches
 
     def _compress(self, context: Context, x: Tensor, rope: Tensor, plan: FramePlan, past: int) -> tuple[Tensor, Tensor]:
         """Replace all past frames, of which `x` starts with `past` tokens, by their mean, at the first one's place."""

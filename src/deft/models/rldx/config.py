@@ -1,10 +1,10 @@
 """Everything that fixes an RLDX network and its inputs."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 from deft.errors import require
 from deft.nn.decoder import DecoderConfig
+from deft.nn.flow import FlowConfig
 from deft.nn.tower import TowerConfig
 from deft.robot.images import ImageRule
 from deft.robot.window import Window, spaced
@@ -50,23 +50,6 @@ class ActionConfig:
     @property
     def width(self) -> int:
         return self.heads * self.head_width
-
-
-@dataclass(frozen=True)
-class FlowConfig:
-    steps: int = 4
-    beta: tuple[float, float] = (1.5, 1.0)
-    """Training draws the time as `(1 - Beta) * max_time`."""
-    max_time: float = 0.999
-    trained_delay: int = 0
-    """The longest delay that Real-Time Chunking was trained for."""
-    guided_steps: int = 3
-    predicts: Literal["velocity", "data"] = "velocity"
-    """What the network outputs, and its error is measured in. RLDX-1 predicts velocity.
-
-    A velocity's error is mostly about the noise, which a small network must carry through unharmed. The data's error
-    is mostly about what was observed.
-    """
 
 
 @dataclass(frozen=True)
@@ -147,6 +130,10 @@ class RLDXConfig:
             physics=physics.history if physics else (),
             physics_future=tuple(range(1, horizon + 1)) if physics and physics.predict else (),
         )
+
+    @property
+    def state_width(self) -> int:
+        return self.action.state_width
 
     @property
     def noise_shapes(self) -> dict[str, tuple[int, int]]:

@@ -57,7 +57,7 @@ def draw(config: RLDXConfig, count: int, random: np.random.Generator) -> Draws:
         return torch.from_numpy(random.random(count) >= dropout) if dropout else None
 
     return Draws(
-        torch.from_numpy((1 - random.beta(*config.flow.beta, count)) * config.flow.max_time).float(),
+        config.flow.draw_times(count, random),
         [
             torch.from_numpy(random.standard_normal((count, *shape), np.float32))
             for shape in config.noise_shapes.values()
@@ -108,11 +108,12 @@ def losses(network: RLDX, batch: Batch, draws: Draws, over: Tensor | None = None
     if batch.physics is not None and len(noise) > 1:
         targets.append(batch.physics[:, len(config.window.physics) :])
         xs.append(flow.mix(noise[1], targets[1], draws.t[:, None]))
-    weights = _weights(config, batch, draws)
-    if config.flow.predicts == "data":
-        weights = tuple(w * (1 - draws.t)[:, None, None].square() for w in weights)
-    parts = zip(model(condition, xs, draws.t, action_t), targets, noise, weights, over, strict=False)
-    action, *physics = (((v.float() - (x1 - x0)).square() * w).view(count, -1).sum(1) / n for v, x1, x0, w, n in parts)
+    parts = zip(
+        model(condition, xs, draws.t, action_t), noise, targets, _weights(config, batch, draws), over, strict=False
+    )
+    action, *physics = (
+        (config.flow.errors(v, x0, x1, draws.t) * w).view(count, -1).sum(1) / n for v, x0, x1, w, n in parts
+    )
     if physics and config.physics:
         return Losses(action + config.physics.loss_weight * physics[0], action, physics[0])
     return Losses(action, action, None)
@@ -121,9 +122,8 @@ def losses(network: RLDX, batch: Batch, draws: Draws, over: Tensor | None = None
 def predict(network: RLDX, batch: Batch, noise: list[Tensor]) -> Tensor:  # -> [B, H, A]
     """The chunks that a policy would sample at these moments."""
     condition = _condition(network, _perceive(network, batch), batch, None)
-    nothing = flow.Leftover(batch.action * 0, torch.zeros_like(batch.action_mask[..., 0]), None)
     columns = batch.action_mask[:, :1] if network.config.action.mask_padding else None
-    return network.sample(condition, noise, nothing, columns)[0]
+    return network.sample(condition, noise, flow.Leftover.nothing(batch.action), columns)[0]
 
 
 def _perceive(network: RLDX, batch: Batch) -> Tensor:
@@ -145,7 +145,9 @@ def _condition(network: RLDX, cognition: Tensor, batch: Batch, has_memory: Tenso
 def _repeat(batch: Batch, draws: Draws) -> Batch:
     """What follows the backbone, once for each draw."""
     repeats = len(draws.t) // len(batch.state)
-    return Batch(*batch[:4], *tree_map_only(Tensor, lambda x: x.repeat_interleave(repeats, 0), batch[4:-1]))
+    names = "state", "action", "action_mask", "physics", "has_physics", "future_mask"
+    repeated = tree_map_only(Tensor, lambda x: x.repeat_interleave(repeats, 0), {n: getattr(batch, n) for n in names})
+    return batch._replace(**repeated)
 
 
 def _clean(batch: Batch, draws: Draws) -> Tensor:  # -> bool [N, H]

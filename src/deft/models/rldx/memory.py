@@ -18,4 +18,4 @@ class Memory(nn.Module):
         index = torch.arange(x.shape[1], device=x.device)
         order = index if self.config.causal else index // tokens
         rope = self.config.decoder.rope((index // tokens)[None, :, None])
-        return self.decoder(x, rope, to_bias(order[:, None] >= order, x.dtype), keep=tokens)
+        return self.decoder(x, rope, to_bias(order[:, None] >= order, x.dtype), keep=tokens)[0]

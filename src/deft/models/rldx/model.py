@@ -1,4 +1,4 @@
-"""A network with all that it needs to read a robot's observations. Training and control share these methods."""
+"""RLDX's inputs: the prompt around its pictures, the physical signal, and batches of several windows a sample."""
 
 import re
 from collections.abc import Sequence
@@ -7,37 +7,26 @@ from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from deft.errors import require
-from deft.models.rldx.backbone import PADDING, Prompt
-from deft.models.rldx.config import RLDXConfig
-from deft.models.rldx.loss import Batch, distinct_windows
+from deft.models.model import Answer, Job, Model, Run, pad_to
+from deft.models.rldx import loss
+from deft.models.rldx.backbone import Context, Prompt
 from deft.models.rldx.network import RLDX
-from deft.robot.robot import Robot
-from deft.robot.scaling import Scaling, Signals
+from deft.nn.flow import FlowConfig
+from deft.nn.tokens import pad_ids
+from deft.robot.scaling import Signals
 from deft.robot.window import Samples
-
-MAX_CHARACTERS = 4096
-MAX_TOKENS = 512
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class RLDXModel(Model):
     network: RLDX
-    tokenizer: Tokenizer
-    scaling: Scaling
-    slot: int = 0
-    """Which of the network's robots this is. A policy has only one."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         config, name = self.config, self.robot.name
-        for kind, width, room in (
-            ("state", self.scaling.state_width, config.action.state_width),
-            ("action", self.scaling.action_width, config.action.action_width),
-        ):
-            require(width <= room, f"The {kind} of {name!r} is {width} wide, and this model takes at most {room}.")
         width = sum(group.width for group in self.robot.physics)
         expected = config.physics.width if config.physics else 0
         require(
@@ -55,29 +44,44 @@ class Model:
         )
 
     @property
-    def config(self) -> RLDXConfig:
-        return self.network.config
+    def flow(self) -> FlowConfig:
+        return self.config.flow
 
     @property
-    def robot(self) -> Robot:
-        return self.scaling.robot
+    def needs_physics(self) -> bool:
+        return bool(self.config.physics) and not self.config.physics.optional
+
+    def read(self, run: Run, instructions: Sequence[str]) -> Context:
+        # Instructions within one bucket share a graph and a batch. Padding before the images is nearly free.
+        bucket = 128 if self.is_on_gpu and not self.config.prompt.image_first else 32
+        return run(self.network.backbone.read, self.prompt(instructions, bucket))
+
+    def advance(self, run: Run, context: Context, images: list[Tensor]) -> Context:
+        return run(self.network.backbone.advance, context, images)
+
+    def look(self, run: Run, job: Job) -> list[Tensor]:
+        return run(self.network.backbone.look, job.context, job.images)
+
+    def act(self, run: Run, job: Job) -> Answer:
+        return run(self.network, *job.tensors)
+
+    def entry(self, run: Run, context: Context, images: list[Tensor]) -> Tensor:
+        return run(self.network.remember, context, images)
+
+    def blank_entry(self) -> Tensor | None:
+        return self.network.entry(self.network.backbone.cognition[None] * 0) if self.config.memory else None
 
     def prompt(self, instructions: Sequence[str], bucket: int = 1) -> Prompt:
         """The part that holds the instruction is padded to a multiple of `bucket`."""
         heads, tails = zip(*map(self._tokenize, instructions), strict=True)
         image_first = self.config.prompt.image_first
-        return Prompt(_pad_left(heads, 1 if image_first else bucket), _pad_left(tails, bucket if image_first else 1))
-
-    def state(self, state: Signals) -> Tensor:  # [..., d] each -> [..., state width]
-        return pad_to(self.scaling.encode_state(state), self.config.action.state_width)
+        return Prompt(pad_ids(heads, 1 if image_first else bucket), pad_ids(tails, bucket if image_first else 1))
 
     def columns(self) -> Tensor | None:  # -> [1, 1, A]
-        """1 on the robot's own action columns, if the others are to be held at zero."""
         ones = np.ones((1, 1, self.scaling.action_width), np.float32)
         return pad_to(ones, self.config.action.action_width) if self.config.action.mask_padding else None
 
     def physics(self, physics: Signals, count: int) -> tuple[Tensor | None, Tensor | None]:
-        """[count, L, d] each, or none -> the scaled signal [count, L, P], and whether each row has it, if optional."""
         config, window = self.config.physics, self.config.window
         if not config:
             return None, None
@@ -96,44 +100,40 @@ class Model:
         present = torch.from_numpy(np.all(list(live.values()), axis=0))
         return scaled * present[:, None, None], present
 
-    def batch(self, samples: Samples) -> Batch:
-        shape, count = self.config.noise_shapes["action"], len(samples.action_valid)
-        action = self.scaling.encode_action(samples.action, samples.state)
+    def batch(self, samples: Samples, jitter: np.ndarray | float = 0) -> loss.Batch:
         distinct = {text: row for row, text in enumerate(dict.fromkeys(samples.instructions))}
-        return Batch(
+        return loss.Batch(
             self.slot,
             self.prompt(list(distinct)),
             torch.tensor([distinct[text] for text in samples.instructions]),
-            [torch.from_numpy(samples.images[name]).flatten(0, 1) for name in self.robot.camera_names],
-            self.state(samples.state),
-            pad_to(action, *shape),
-            pad_to(np.broadcast_to(samples.action_valid[..., None], action.shape), *shape),
-            *self.physics(samples.physics, count),
+            self._pictures(samples),
+            self.state(samples.state, jitter),
+            *self.targets(samples),
+            *self.physics(samples.physics, len(samples.action_valid)),
             torch.from_numpy(samples.future_valid),
-            None if samples.is_new.all() else distinct_windows(samples.is_new),
+            None if samples.is_new.all() else loss.distinct_windows(samples.is_new),
         )
+
+    def draw(self, count: int, random: np.random.Generator) -> loss.Draws:
+        return loss.draw(self.config, count, random)
+
+    def divisors(self, batch: loss.Batch, draws: loss.Draws) -> Tensor:
+        return loss.divisors(self.config, batch, draws)
+
+    def losses(self, batch: loss.Batch, draws: loss.Draws, over: Tensor) -> dict[str, Tensor]:
+        terms = zip(("loss", "action", "physics"), loss.losses(self.network, batch, draws, over), strict=True)
+        return {name: term for name, term in terms if term is not None}
+
+    def predict(self, run: Run, samples: Samples, noise: list[Tensor]) -> Tensor:
+        return run(loss.predict, self.network, self.batch(samples), noise)
 
     def _tokenize(self, instruction: str) -> tuple[list[int], list[int]]:
         config = self.config.prompt
-        require(len(instruction) <= MAX_CHARACTERS, f"The instruction is over {MAX_CHARACTERS} characters long.")
         text = formalize(instruction) if config.formalize else instruction
         before, after = ("", text) if config.image_first else (text, "")
-        head, tail, newline = (self.tokenizer.encode(part).ids for part in (config.header + before, after, "\n"))
-        require(len(head + tail) < MAX_TOKENS, f"The instruction is over the limit of {MAX_TOKENS} tokens.")
+        head, tail, newline = map(self.tokenize, (config.header + before, after, "\n"))
         return [config.turn_markers[0], *head], [*tail, config.turn_markers[1], *newline]
 
 
 def formalize(instruction: str) -> str:
     return re.sub(r"[^\w\s]", "", instruction.lower())
-
-
-def pad_to(x: np.ndarray, *sizes: int) -> Tensor:
-    """Extend the last axes with zeros."""
-    padded = np.zeros((*x.shape[: -len(sizes)], *sizes), x.dtype)
-    padded[tuple(map(slice, x.shape))] = x
-    return torch.from_numpy(padded)
-
-
-def _pad_left(rows: Sequence[list[int]], bucket: int) -> Tensor:
-    length = -(-max(map(len, rows)) // bucket) * bucket
-    return torch.tensor([[PADDING] * (length - len(row)) + row for row in rows])

@@ -1,34 +1,16 @@
 """RLDX: a backbone that perceives, an optional memory, and an action model."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from deft.models.model import Answer, Query
 from deft.models.rldx.action import ActionModel, Condition
 from deft.models.rldx.backbone import Backbone, Context
 from deft.models.rldx.config import RLDXConfig
 from deft.models.rldx.memory import Memory
 from deft.nn import flow
-
-
-class Query(NamedTuple):
-    """One call's inputs, beside its context and images. Values are scaled and padded."""
-
-    state: Tensor  # [B, state width]
-    noise: list[Tensor]  # [B, H, A], then [B, H, P] if the physical signal is predicted
-    leftover: flow.Leftover
-    physics: Tensor | None = None  # [B, L, P]
-    has_physics: Tensor | None = None  # bool [B]
-    earlier: Tensor | None = None  # [B, K - 1, M, D]: memory entries, oldest first
-    is_present: Tensor | None = None  # bool [B, K - 1]: slots that the present entry fills, as an episode starts
-    columns: Tensor | None = None  # [B, 1, A]: 0 on padding columns, if they are held at zero
-
-
-class Answer(NamedTuple):
-    flows: list[Tensor]  # float32, shaped as the noise
-    entry: Tensor | None  # [B, M, D]: what memory should keep of this moment
 
 
 class RLDX(nn.Module):
@@ -52,13 +34,15 @@ class RLDX(nn.Module):
     def sample(
         self, condition: Condition, noise: list[Tensor], leftover: flow.Leftover, columns: Tensor | None
     ) -> list[Tensor]:
-        def masked(xs: Sequence[Tensor]) -> list[Tensor]:
-            return [xs[0] if columns is None else xs[0] * columns, *xs[1:]]
+        times = self.config.flow.times(noise[0].device)[:, None].expand(-1, len(noise[0]))
 
-        def velocity(xs: Sequence[Tensor], t: Tensor, action_t: Tensor) -> list[Tensor]:
-            return masked(self.action(condition, masked(xs), t, action_t))
+        def velocity(xs: Sequence[Tensor], step: int) -> list[Tensor]:
+            return self.action(condition, xs, times[step], flow.action_times(times[step], leftover.frozen))
 
-        return flow.sample(velocity, masked(noise), self.config.flow.steps, leftover, self.config.flow.guided_steps)
+        return flow.sample(velocity, noise, self.config.flow, leftover, columns)
+
+    def remember(self, context: Context, images: Sequence[Tensor]) -> Tensor:  # -> [B, M, D]
+        return self.entry(self.backbone.perceive(context, images))
 
     def entry(self, cognition: Tensor) -> Tensor:  # [..., C, D] -> [..., M, D]
         assert self.memory

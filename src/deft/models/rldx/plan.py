@@ -14,6 +14,7 @@ from deft.errors import require
 from deft.models.rldx.config import MotionConfig, RLDXConfig
 from deft.nn.layers import frequencies, rotation
 from deft.nn.tower import Grids, TowerPlan, coordinates, merge_order, plan_tower
+from deft.nn.vlm import image_positions
 
 # Plans are never evicted, because CUDA graphs keep their addresses.
 
@@ -48,16 +49,6 @@ def plan_frames(config: RLDXConfig, grids: Grids, device: torch.device) -> Frame
     rope = config.decoder.rope(positions)[None].to(device)
     tower = plan_tower(config.tower, grids, device)
     return FramePlan(tower, torch.tensor(layout, device=device), rope, int(positions[-1, 0]) + 1)
-
-
-def image_positions(grids: Grids, merge: int) -> Tensor:  # -> [T, 3] as time, row, column, markers included
-    parts, p = [], 0
-    for rows, columns in grids:
-        places = torch.nn.functional.pad(coordinates(rows // merge, columns // merge).flatten(0, 1), (1, 0))
-        after = p + 1 + max(rows, columns) // merge
-        parts += [torch.full((1, 3), p), p + 1 + places, torch.full((1, 3), after)]
-        p = after + 1
-    return torch.cat(parts)
 
 
 @functools.cache

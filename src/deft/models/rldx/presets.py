@@ -1,32 +1,17 @@
-"""Named sizes, and new models made from them for a given robot."""
+"""Named sizes, and the changes that a recipe can make to them."""
 
 import math
-import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection
 from dataclasses import replace
-from pathlib import Path
-
-from tokenizers import Tokenizer
 
 from deft.errors import require, require_choice
-from deft.models.rldx.config import (
-    ActionConfig,
-    FlowConfig,
-    MemoryConfig,
-    MotionConfig,
-    PhysicsConfig,
-    PromptConfig,
-    RLDXConfig,
-)
-from deft.models.rldx.model import formalize
+from deft.models.rldx.config import ActionConfig, MemoryConfig, MotionConfig, PhysicsConfig, PromptConfig, RLDXConfig
 from deft.nn.decoder import DecoderConfig
-from deft.nn.tokens import fit_tokenizer
+from deft.nn.flow import FlowConfig
 from deft.nn.tower import TowerConfig
 from deft.robot.images import ImageRule
-from deft.robot.scaling import Scaling
 from deft.robot.window import spaced
 
-PRETRAINED = {"rldx-small": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "rldx-2b": "Qwen/Qwen3-VL-2B-Instruct"}
 MODULES = ("motion", "memory", "physics")
 MARKERS = 4  # the last ids of a new vocabulary
 
@@ -70,14 +55,6 @@ PRESETS = {
 }
 
 
-def find_preset(name: str | Path) -> RLDXConfig | None:
-    """None if `name` is a folder or looks like a path or a Hub id."""
-    if name in PRESETS or (re.fullmatch(r"[\w-]+", str(name)) and name not in PRETRAINED and not Path(name).exists()):
-        require_choice("preset or checkpoint folder", name, [*PRESETS, *PRETRAINED])
-        return PRESETS[str(name)]
-    return None
-
-
 def with_modules(config: RLDXConfig, modules: Collection[str], physics_width: int) -> RLDXConfig:
     """Add modules in proportion to the model. At the released size they are the released ones."""
     for module in modules:
@@ -110,16 +87,3 @@ def with_pictures(config: RLDXConfig, side: int | None) -> RLDXConfig:
     rule = config.images
     require(side >= rule.multiple, f"This model's pictures are at least {rule.multiple} pixels a side, not {side}.")
     return replace(config, images=replace(rule, max_area=side**2, min_area=min(side**2, rule.min_area)))
-
-
-def with_room(config: RLDXConfig, scalings: Sequence[Scaling]) -> RLDXConfig:
-    """Wide enough for these robots."""
-    state = max(config.action.state_width, *(scaling.state_width for scaling in scalings))
-    action = max(config.action.action_width, *(scaling.action_width for scaling in scalings))
-    return replace(config, action=replace(config.action, state_width=state, action_width=action))
-
-
-def new_tokenizer(config: RLDXConfig, instructions: Iterable[str]) -> Tokenizer:
-    """For a model with no pretrained one: it knows the words of `instructions`."""
-    texts = (config.prompt.header + formalize(text) for text in instructions)
-    return fit_tokenizer(texts, config.prompt.vocabulary - MARKERS)

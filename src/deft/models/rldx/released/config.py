@@ -5,14 +5,14 @@ from dataclasses import replace
 from deft.errors import require, require_choice
 from deft.models.rldx.config import (
     ActionConfig,
-    FlowConfig,
     MemoryConfig,
     MotionConfig,
     PhysicsConfig,
+    PromptConfig,
     RLDXConfig,
 )
-from deft.models.rldx.vlm import qwen_prompt
 from deft.nn.decoder import DecoderConfig
+from deft.nn.flow import FlowConfig
 from deft.nn.hub import Json, expect, qwen_tower, text_decoder
 from deft.robot.images import ImageRule
 
@@ -43,10 +43,15 @@ def chunk_length(modalities: Json) -> int:
     return len(offsets)
 
 
+def qwen_prompt(vocabulary: int, special: dict[str, int]) -> PromptConfig:
+    turn, image = ("<|im_start|>", "<|im_end|>"), ("<|vision_start|>", "<|vision_end|>")
+    return PromptConfig(vocabulary, (special[turn[0]], special[turn[1]]), (special[image[0]], special[image[1]]))
+
+
 def read_config(model: Json, processor: Json, vlm: Json, special: Json, modalities: Json) -> RLDXConfig:
     """Absent keys take the official code's defaults, and unknown ones are ignored, as they are there."""
     get, image = model.get, model.get("image") or {}
-    decoder, tokens = text_decoder(vlm["text_config"], get("select_layer", 18), is_qwen=True), get("n_cog_tokens", 64)
+    decoder, tokens = text_decoder(vlm["text_config"], get("select_layer", 18), "qwen3_vl"), get("n_cog_tokens", 64)
     steps = get("num_inference_timesteps", 4)
     guided_steps = get("rtc_jacobian_steps_only", 3)
     return RLDXConfig(

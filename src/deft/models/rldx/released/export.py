@@ -9,8 +9,8 @@ from huggingface_hub import save_torch_state_dict
 
 from deft.errors import require
 from deft.files import write_json
+from deft.models.model import Model
 from deft.models.rldx.config import RLDXConfig
-from deft.models.rldx.model import Model
 from deft.models.rldx.released.config import MSAT_FORM
 from deft.models.rldx.released.robots import DEFAULT_SLOTS, GENERAL, LIMITS, POSES
 from deft.models.rldx.released.weights import LM_HEAD, PER_ROBOT, head_layout, released_names

@@ -10,10 +10,11 @@ from torch import Tensor
 from deft.errors import require
 from deft.files import locate, read_json, reading
 from deft.models.rldx.config import RLDXConfig
+from deft.models.rldx.family import RLDX
 from deft.models.rldx.released.config import chunk_length, flatten, physics_keys, read_config
 from deft.models.rldx.released.robots import DEFAULT_SLOTS, GENERAL, LIMITS, read_scaling
 from deft.models.rldx.released.weights import PER_ROBOT, head_layout, released_names
-from deft.models.rldx.stored import Stored
+from deft.models.stored import Stored
 from deft.nn import hub, lora
 from deft.nn.tokens import read_qwen_tokenizer
 from deft.nn.weights import TensorFiles
@@ -23,6 +24,8 @@ VLM_FILES = ("config.json", "preprocessor_config.json", "vocab.json", "merges.tx
 
 
 class Released(Stored):
+    family = RLDX
+
     def __init__(self, folder: Path) -> None:
         side = folder / "processor" if (folder / "processor").is_dir() else folder
         self.folder, self._statistics = folder, read_json(side / "statistics.json")

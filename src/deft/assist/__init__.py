@@ -1,0 +1,1 @@
+"""Outside models that Deft only calls."""

@@ -1,0 +1,1 @@
+"""pi0, pi0.5 and pi0-FAST: one model with options."""

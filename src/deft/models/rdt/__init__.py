@@ -1,0 +1,1 @@
+"""RDT: a diffusion transformer over one action space for all robots."""

@@ -1,0 +1,1 @@
+"""RT-2, with OpenVLA and OpenVLA-OFT: actions as text tokens."""
