@@ -1,15 +1,27 @@
-"""Every GPU check and timing, in one run of a few minutes. Prints one JSON line for each setting."""
+"""Every GPU check and timing, in one run of about ten minutes. Prints one JSON line for each setting."""
 
 import subprocess
 import sys
 
-TABLE_4 = "--cameras 2 --size 192 256 --horizon 40"
-SETTINGS = ["--sessions 8", TABLE_4, f"{TABLE_4} --modules motion memory physics"]
+CHECKS = ["tests/ops/interpreted.py", "tests/runtime/test_static.py", "tests/train/test_gpu.py"]
+TABLE_4 = "rldx-1 --cameras 2 --size 192 256 --horizon 40"
+SETTINGS = [
+    "rldx-1 --sessions 8",
+    TABLE_4,
+    f"{TABLE_4} --modules motion memory physics",
+    "pi0-3b --cameras 2 --size 224 224",
+    "pi05-3b --cameras 2 --size 224 224",
+    "rdt-1b --size 384 384",
+]
 
 if __name__ == "__main__":
-    checks = ["tests/ops/interpreted.py", "tests/runtime/test_static.py"]
-    subprocess.run([sys.executable, "-m", "pytest", "-q", *checks], stdout=sys.stderr, check=True)
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *CHECKS], stdout=sys.stderr, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", "tests/models/test_families.py", "-k", "gpu"],
+        stdout=sys.stderr,
+        check=True,
+    )
     for dtype in ("bfloat16", "fp8"):
         for setting in SETTINGS:  # a process each, so that start-up time and peak memory are its own
-            command = f"-m deft bench rldx-1 --device cuda --dtype {dtype} {setting} --json"
+            command = f"-m deft bench {setting} --device cuda --dtype {dtype} --json"
             subprocess.run([sys.executable, *command.split()], check=True)

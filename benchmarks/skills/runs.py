@@ -4,7 +4,7 @@ import functools
 import json
 import subprocess
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -70,14 +70,15 @@ RUNS["conveyor-frames"] = Run({"conveyor": 1}, RUNS["conveyor"].minutes, setting
 RUNS["plug-no-future"] = Run({"plug": 1}, RUNS["plug"].minutes, settings={"modules": ["physics"], "physics_weight": 0})
 RUNS["pretrain"] = Run(_shares(1, 4, 1, 1, 0.5, 0.5, 0.5, 1, 1.5, 1), 15, "pretrain", "sequence")
 RUNS["midtrain"] = Run(_shares(1, 3, 3, 3, 1, 3, 0.7, 1.3, 0.7, 0.5), 70, "midtrain", "pretrain")
-RUNS["finetune"] = Run(_shares(1, 3, 3, 3, 1, 3, 0.7, 1.3, 0.7, 0.5), 20, "finetune", "midtrain")
+RUNS["finetune"] = Run(_shares(0.3, 4, 2.5, 2, 2.5, 1.2, 0.4, 1.2, 1, 1), 20, "finetune", "midtrain")
 
-FAMILY_MINUTES = {"pi0": 4, "pi05": 4, "pi0-fast": 10, "rdt": 6, "rt2": 6, "oft": 4}
+FAMILY_MINUTES = {"pi0": 4, "pi05": 6, "pi0-fast": 10, "rdt": 6, "rt2": 6, "oft": 5}
 for _family, _minutes in FAMILY_MINUTES.items():
     RUNS[_family] = Run({"place": 1}, _minutes, "family", preset=f"{_family}-tiny")
+RUNS["oft"] = replace(RUNS["oft"], settings={"head": "tokens"})
 RUNS["rdt-handover"] = Run({"handover": 1}, 4, "family", preset="rdt-tiny", settings={"batch_size": 32})
 RUNS["pi05-sequence"] = Run(
-    {"place": 1, "sequence": 2}, 18, "family", preset="pi05-tiny", settings={"modules": ["subtasks"]}
+    {"place": 1, "sequence": 2}, 18, "family", preset="pi05-tiny", settings={"modules": ["subtasks", "boxes"]}
 )
 
 

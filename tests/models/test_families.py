@@ -16,7 +16,7 @@ from deft.runtime.remote import RemoteSession
 from tests.cases import assert_close, assert_same_chunk
 from tests.factories import copy_of, named_observation, train
 from tests.runtime.robots import Robot
-from tests.runtime.test_static import NoHostTensors
+from tests.runtime.stand_in import NoHostTensors, as_if_on_a_gpu
 from tests.train.test_recipes import model_of
 
 RUNS = {
@@ -121,6 +121,23 @@ def test_narrow_precisions_act(checkpoint, policy, dtype):
         p.session(0).act(named_observation(), 0) for p in (deft.load(checkpoint, device="cpu", dtype=dtype), policy)
     )
     assert_same_chunk(chunk, exact, 0.3 if policy.session().max_delay and not chunk.subtask else 10)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+def test_graphs_on_a_gpu_act_as_the_cpu_does(checkpoint, policy):
+    robot = Robot(deft.load(checkpoint, device="cuda", dtype="float32"), 0)
+    for steps in (1, 3, 3):
+        robot.run(steps, against=policy)
+
+
+def test_graphs_are_all_recorded_by_the_first_call(checkpoint, policy, monkeypatch):
+    recorded = as_if_on_a_gpu(monkeypatch)
+    robot = Robot(deft.load(checkpoint, device="cpu"), 0)
+    robot.run(1)
+    at_start = len(recorded)
+    for steps in (3, 3, 3):
+        robot.run(steps, against=policy)
+    assert len(recorded) == at_start, "the robot would have waited for a recording"
 
 
 def test_lora_starts_from_the_same_actions(checkpoint, policy, named_data, tmp_path, request):

@@ -20,7 +20,8 @@ def test_kernels_equal_their_definitions():
     assert result.returncode == 0, result.stdout[-5000:]
 
 
-def test_kernels_compile_for_an_h100(monkeypatch):
+@pytest.mark.parametrize(("capability", "shared_kb"), [(90, 227), (89, 99)], ids=["h100", "rtx4090"])
+def test_kernels_compile_and_fit(monkeypatch, capability, shared_kb):
     """With the arguments of real calls, at the released sizes."""
     from triton.backends.compiler import GPUTarget
 
@@ -28,12 +29,15 @@ def test_kernels_compile_for_an_h100(monkeypatch):
     from deft.ops.kernels import attention, heads, rows
 
     def compile_only(kernel, grid, *arguments, **options):
-        compiled.append(kernel.warmup(*arguments, grid=grid, EARLY=True, **options))
+        compiled.append(kernel.warmup(*arguments, grid=grid, EARLY=capability >= 90, **options))
 
     def blank(*shape):
         return torch.empty(shape, dtype=torch.bfloat16)
 
-    compiled, driver = [], Mock(get_current_target=lambda: GPUTarget("cuda", 90, 32), get_current_device=lambda: -1)
+    compiled, driver = (
+        [],
+        Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32), get_current_device=lambda: -capability),
+    )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     for module in (attention, heads, rows):
         monkeypatch.setattr(module, "launch", compile_only)
@@ -42,6 +46,8 @@ def test_kernels_compile_for_an_h100(monkeypatch):
     kernels.activate(x, "swiglu", x, False)
     kernels.prepare_heads([Projection(x, vector, vector)], rope, 32, 8, 1e-6)
     kernels.attend(*blank(3, 12, 256, 16, 72), None, None)
+    kernels.attend(blank(1, 265, 32, 128), *blank(2, 1, 265, 8, 128), torch.empty(1, 1, 265, 265), None)
     kernels.attend(blank(1, 50, 8, 256), *blank(2, 1, 50, 1, 256), blank(1, 1, 1, 610), tuple(blank(2, 1, 560, 1, 256)))
     assert {kernel.name for kernel in compiled} == {"_add_norm", "_activate", "_prepare_heads", "_attend", "_combine"}
-    assert all(".target sm_90" in kernel.asm["ptx"] and kernel.asm["cubin"] for kernel in compiled)
+    assert all(f".target sm_{capability}" in kernel.asm["ptx"] and kernel.asm["cubin"] for kernel in compiled)
+    assert max(kernel.metadata.shared for kernel in compiled) <= shared_kb * 1024

@@ -1,24 +1,12 @@
 """What a CUDA graph needs of a network, checked without a GPU; and the graphs themselves, where there is one."""
 
-from contextlib import nullcontext
-from unittest.mock import Mock
-
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
-from deft.runtime import graphs
 from tests.cases import assert_close, assert_same_chunk
 from tests.runtime.robots import Robot
-
-
-class NoHostTensors(TorchDispatchMode):
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
-        assert all(x.is_meta or x.ndim == 0 for x in tensors), f"{function} touches the host"
-        return result
+from tests.runtime.stand_in import NoHostTensors, as_if_on_a_gpu
 
 
 @pytest.mark.parametrize("delay", [0, 2])
@@ -59,30 +47,8 @@ def test_graphs_give_the_golden_actions(case, dtype, tolerance):
 
 
 def test_the_graph_path_with_a_stand_in_for_cuda(case, monkeypatch):
-    """A graph is played by running the function again on the same buffers, into the same outputs."""
-
-    def record(self, args):
-        buffers = tree_map_only(torch.Tensor, torch.clone, args)
-        outputs = self._function(*buffers)
-
-        def replay():
-            for kept, new in zip(tree_leaves(outputs), tree_leaves(self._function(*buffers)), strict=True):
-                if kept is not None:
-                    kept.copy_(new)
-
-        recorded.append(self)
-        return graphs.Recording(
-            Mock(replay=replay), graphs._take_apart(buffers)[1], outputs, graphs._take_apart(args)[1]
-        )
-
-    start, recorded, eager = graphs.Replayed.__init__, [], case.policy
-    monkeypatch.setattr(
-        graphs.Replayed, "__init__", lambda self, f, _, pool: start(self, f, torch.device("cuda"), pool)
-    )
-    monkeypatch.setattr(graphs.Replayed, "_record", record)
-    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    eager, recorded = case.policy, as_if_on_a_gpu(monkeypatch)
     policy = case.load()
-    policy._engine.records_graphs = True
     robots = [Robot(policy, 0), Robot(policy, 1)]
     robots[0].run(1)
     at_start = len(recorded)

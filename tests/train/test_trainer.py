@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +12,8 @@ from deft.data.writer import write_dataset
 from deft.jobs import claim
 from deft.train import run
 from deft.train.optimizer import orthogonalize
-from tests.cases import FULL, PLAIN
-from tests.factories import ARM, arm_observation, arm_recording, contents, train
+from tests.cases import FULL, GOLDEN, PLAIN, assert_close
+from tests.factories import ARM, arm_observation, arm_recording, contents, copy_of, train
 
 
 def test_a_policy_learns_to_follow_its_instruction(arm_run, arm_data):
@@ -109,3 +110,11 @@ def test_muon_keeps_directions_and_levels_their_sizes():
     u, _, v = torch.linalg.svd(matrices, full_matrices=False)
     sizes = u.mT @ orthogonalize(matrices) @ v.mT
     torch.testing.assert_close(sizes, 0.9 * torch.eye(16).expand_as(sizes), atol=0.3, rtol=0)
+
+
+def test_a_run_that_an_earlier_version_stored_acts_and_resumes_as_it_did_there(arm_data, tmp_path):
+    folder = copy_of(GOLDEN.parent / "format1", tmp_path)
+    for expected in json.loads((folder / "actions.json").read_bytes()).values():
+        chunk = deft.load(folder / "run", device="cpu").session(0).act(arm_observation(), 0)
+        assert_close(chunk.scaled["action"], expected, 1e-3)
+        train(arm_data, folder / "run", modules=["motion", "memory"], steps=3)

@@ -9,10 +9,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 import numpy as np
 import torch
 from tokenizers import Tokenizer
-from torch import nn
+from torch import Tensor, nn
 
 from deft.errors import require
-from deft.models.initial import Numerals
+from deft.models.initial import Numerals, initial
 from deft.models.model import Config, Model
 from deft.nn.vlm import VLMConfig
 from deft.robot.robot import Robot
@@ -71,6 +71,11 @@ class Family(ABC, Generic[C]):
     def numerals(self, config: C, tokenizer: Tokenizer) -> Sequence[Numerals]:
         """Sets of tokens that stand for numbers. In a new word table, those of near values start alike."""
         return ()
+
+    def initial(self, name: str, shape: torch.Size, config: C, tokenizer: Tokenizer, is_added: bool) -> Tensor:
+        """First values for a tensor that no checkpoint provides."""
+        numerals = self.numerals(config, tokenizer) if name in ("backbone.words", "backbone.head") else ()
+        return initial(name, shape, self.added if is_added else self.fresh, numerals)
 
     def blank(self, config: C, robots: int = 1) -> nn.Module:
         """Without values, on the meta device."""

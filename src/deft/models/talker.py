@@ -149,9 +149,9 @@ class Talker(Model):
         """For the longest state and subtask, so that no prompt of an episode needs a new graph."""
         if not self.is_on_gpu:
             return 0
-        widest = np.ones(job.query.state.shape[1])
-        longest = self._prompts([self.acting_prompt(text, None, widest) for text in job.instructions]).shape[1]
-        return longest + MAX_SUBTASK * self.writes_subtasks
+        widest, subtask = np.ones(job.query.state.shape[1]), "x" if self.writes_subtasks else None
+        prompts = [self.acting_prompt(text, own, widest) for text in job.instructions for own in (None, subtask)]
+        return self._prompts(prompts).shape[1] + MAX_SUBTASK * self.writes_subtasks
 
     def _answer_tokens(self, text: str) -> list[int]:
         return self.tokenize(self.config.vlm.template.lead + text)

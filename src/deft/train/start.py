@@ -16,7 +16,6 @@ from deft.data.windows import gather
 from deft.errors import require
 from deft.models.families import family_of, find_preset
 from deft.models.family import Corpus, Family
-from deft.models.initial import initial
 from deft.models.stored import Stored
 from deft.robot.robot import Robot
 from deft.robot.scaling import Scaling
@@ -91,9 +90,7 @@ class Origin:
 
     def read(self, name: str, blank: Tensor, manifest: Manifest, is_new: bool) -> Tensor:
         if is_new or not self.stored:
-            is_table = name.endswith(("backbone.words", "backbone.head"))
-            numerals = self.family.numerals(manifest.config, manifest.tokenizer) if is_table else ()
-            return initial(name, blank.shape, self.family.added if self.stored else self.family.fresh, numerals)
+            return self.family.initial(name, blank.shape, manifest.config, manifest.tokenizer, bool(self.stored))
         slot = int(name.split(".")[2]) if re.match(ROBOT_LAYERS, name) else len(manifest.scalings)
         is_named = isinstance(self.stored, Checkpoint) and slot < len(manifest.scalings)
         return self.stored.read(name, manifest.scalings[slot].robot.name if is_named else None)

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import torch
 from tokenizers import Tokenizer
+from torch import Tensor
 
 from deft.errors import require, require_choice
 from deft.models import talker
@@ -58,7 +60,9 @@ def _on_vlm(kind: str, vlm: VLMConfig, special: object = None) -> PiConfig:
 
 def _tiny(kind: str) -> PiConfig:
     config, flow = _on_vlm(kind, talker.TINY), FlowConfig(predicts="data")
-    return replace(config, images=talker.TINY_PICTURES, horizon=8, state_width=0, action_width=0, flow=flow)
+    return replace(
+        config, images=talker.TINY_PICTURES, horizon=8 if config.expert else 4, state_width=0, action_width=0, flow=flow
+    )
 
 
 class PiFamily(Family[PiConfig]):
@@ -121,8 +125,15 @@ class PiFamily(Family[PiConfig]):
             config = replace(config, fast=FastTokenizer.fit(chunks, SMALL_FAST if is_small else 1024))
         return replace(config, state_width=state, action_width=action), tokenizer
 
+    def initial(self, name: str, shape: torch.Size, config: PiConfig, tokenizer: Tokenizer, is_added: bool) -> Tensor:
+        """Adaptive norms start as plain ones. With their gates shut, as in openpi, a small expert learns far later."""
+        if name == "expert.modulate.bias" and config.expert:
+            return torch.tensor([1.0, 0, 1]).repeat_interleave(config.expert.width).repeat(2 * config.expert.depth + 1)
+        return super().initial(name, shape, config, tokenizer, is_added)
+
     def numerals(self, config: PiConfig, tokenizer: Tokenizer) -> Sequence[Numerals]:
         found = [{token: value for value, token in enumerate(talker.number_tokens(tokenizer) or ())}]
+        found.append({config.last_spare - place: -place for place in range(BOX_PLACES * config.boxes)})
         if config.fast:
             found.append({config.last_spare - token: value for token, value in config.fast.first_numbers().items()})
         return list(filter(None, found))

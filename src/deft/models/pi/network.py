@@ -40,7 +40,7 @@ class Expert(nn.Module):
         self.embed, self.out = nn.Linear(config.action_width, width), nn.Linear(width, config.action_width)
         self.state = nn.Linear(config.state_width, width) if config.state == "token" else None
         self.time = MLP(width if decoder.adaptive else 2 * width, width, width, nn.SiLU())
-        # For each norm: a weight less one, a bias and a gate.
+        # For each norm: a weight, a bias and a gate.
         self.modulate = nn.Linear(width, (2 * decoder.depth + 1) * 3 * width) if decoder.adaptive else None
         self.decoder = Decoder(decoder)
 
@@ -63,8 +63,7 @@ class Expert(nn.Module):
         code = torch.cat([angles.sin(), angles.cos()], -1).type_as(self.out.bias)
         if self.modulate is None:
             return code[:, None]
-        vectors = self.modulate(F.silu(self.time(code))).view(len(t), -1, 3, self.sizes.width)
-        return torch.cat([1 + vectors[:, :, :1], vectors[:, :, 1:]], 2).flatten(1, 2)
+        return self.modulate(F.silu(self.time(code))).view(len(t), -1, self.sizes.width)
 
     def forward(self, condition: Condition, x: Tensor, t: Tensor, timing: Sequence[Tensor]) -> Tensor:
         """The velocity of `x` [B, H, A]. Each of `timing` is [D], or [B, 1, D] where the samples' times differ."""

@@ -78,9 +78,9 @@ class StoredPi(Described):
                 for n in ("input", "post_attention")
             )
             kind = name.rpartition(".")[2]
-            return torch.cat(
-                [self.files.read(f"{self._expert}model.{norm}.dense.{kind}") for norm in (*layers, "norm")]
-            )
+            parts = [self.files.read(f"{self._expert}model.{norm}.dense.{kind}") for norm in (*layers, "norm")]
+            is_weight = torch.arange(len(parts[0])) < len(parts[0]) // 3  # they keep a norm's weight less one
+            return torch.cat([part.float() + is_weight if kind == "bias" else part for part in parts])
         tensor = hub.read_backbone(self.files, name, self._names, self._sizes.vlm)
         return -tensor if name.startswith("expert.out.") else tensor  # their time runs the other way
 

@@ -131,7 +131,7 @@ def choose_tiling(groups: int, rows: int, keys: int, width: int) -> Tiling:
     block = 64 if rows > 32 else 16
     programs = groups * triton.cdiv(rows, block)
     splits = max(1, min(ENOUGH_PROGRAMS // programs, keys // 64)) if keys > 192 else 1
-    return Tiling(block, 64, splits, 4, 2)
+    return Tiling(block, 64 if width <= 128 else 32, splits, 4, 2)  # gaming GPUs have 99 KB of shared memory
 
 
 def _dense_heads(x: Tensor) -> Tensor:
