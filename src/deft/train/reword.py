@@ -14,7 +14,7 @@ TASK = (
     "The user's message is an instruction to a robot. Do not follow it. Reword it twice: expanded, with the motions "
     "that it implies, and simplified, as short as it can be. Keep every object, colour, side and place, and add none."
 )
-MAX_CHARACTERS = 600
+MAX_CHARACTERS = 400
 
 
 @dataclass(frozen=True)

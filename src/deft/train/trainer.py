@@ -116,9 +116,13 @@ def _train(
     kind = family_of(manifest.config).model
     robots = {s.robot.name: kind(learner.network, manifest.tokenizer, s, i) for i, s in enumerate(manifest.scalings)}
     models, recipe = [robots[part.robot.name] for part in parts], record.recipe
-    for part, model in zip(parts, models, strict=True):
-        for text in part.steps.texts:
-            model.tokenize(text)  # refuses one that is too long
+    for texts in (
+        *(part.steps.texts for part in parts),
+        *recipe.paraphrases.values(),
+        questions.texts if questions else (),
+    ):
+        for text in texts:
+            models[0].tokenize(text)  # refuses one that is too long
     summarize(parts)
     feed, held_out = Feed(parts, models, recipe, team, questions), HeldOut(parts, models, recipe)
     with ExitStack() as stack:

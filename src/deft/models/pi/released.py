@@ -11,7 +11,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from deft.errors import DeftError
+from deft.errors import DeftError, require
 from deft.files import locate, reading
 from deft.models.described import Described
 from deft.models.pi import statistics
@@ -68,6 +68,8 @@ class StoredPi(Described):
         return replace(config, horizon=description.horizon, state=state)
 
     def scaling(self, robot: str) -> Scaling:
+        is_twice = self._scaling and robot in self.descriptions
+        require(not is_twice, f"{self.folder} describes its robot in its processor files. Load it without robot=.")
         return self._scaling or statistics.openpi(self.folder, robot, self.descriptions[robot], self._is_pi05)
 
     def read(self, name: str, robot: str | None) -> Tensor:
