@@ -51,6 +51,10 @@ class Run:
     preset: str = "rldx-tiny"
     settings: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def all_minutes(self) -> float:
+        return self.minutes + (RUNS[self.start].all_minutes if self.start else 0)
+
 
 def _shares(*weights: float) -> dict[str, float]:
     return dict(zip(SKILLS, weights, strict=True))
@@ -77,9 +81,7 @@ for _family, _minutes in FAMILY_MINUTES.items():
     RUNS[_family] = Run({"place": 1}, _minutes, "family", preset=f"{_family}-tiny")
 RUNS["oft"] = replace(RUNS["oft"], settings={"head": "tokens"})
 RUNS["rdt-handover"] = Run({"handover": 1}, 4, "family", preset="rdt-tiny", settings={"batch_size": 32})
-RUNS["pi05-sequence"] = Run(
-    {"place": 1, "sequence": 2}, 18, "family", preset="pi05-tiny", settings={"modules": ["subtasks", "boxes"]}
-)
+RUNS["pi05-sequence"] = Run({"place": 1, "sequence": 3}, 14, "family", "pi05", "pi05-tiny", {"modules": ["subtasks"]})
 
 
 class Swapped(Skill):
@@ -105,15 +107,16 @@ class Folder:
     @functools.cache  # noqa: B019 (one folder lives as long as the process)
     def checkpoint(self, name: str) -> Path:
         run = RUNS[name]
-        return deft.train_policy(
-            self.checkpoint(run.start) if run.start else run.preset,
-            [self.data(task) for task in run.weights],
-            self.root / "runs" / name,
-            recipe=HERE / f"{run.recipe}.toml",
-            minutes=run.minutes,
-            weights=list(run.weights.values()),
-            **run.settings,
-        )
+        with FileLock(self.root / f"{name}.run.lock"):  # another process may be training the run that this goes on from
+            return deft.train_policy(
+                self.checkpoint(run.start) if run.start else run.preset,
+                [self.data(task) for task in run.weights],
+                self.root / "runs" / name,
+                recipe=HERE / f"{run.recipe}.toml",
+                minutes=run.minutes,
+                weights=list(run.weights.values()),
+                **run.settings,
+            )
 
     def policy(self, name: str, task: str) -> deft.Policy:
         return deft.load(self.checkpoint(name), robot=SKILLS[task.removesuffix("-hard")].body.name)

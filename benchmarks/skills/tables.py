@@ -28,10 +28,8 @@ def modules(runs: Folder, lerobot: str | None) -> str:
 def others(runs: Folder) -> str:
     rows = []
     for task in ("place", "sequence", "handover", "hand"):
-        run = RUNS[task]
-        minutes = run.minutes + (RUNS[run.start].minutes if run.start else 0)
         swapped = _cell(runs.score(task, task, swapped=True)) if task in ("place", "sequence") else ""
-        rows.append([f"`{task}`", f"{minutes:g}", _cell(runs.score(task, task)), swapped])
+        rows.append([f"`{task}`", f"{RUNS[task].all_minutes:g}", _cell(runs.score(task, task)), swapped])
     return _table(("Task", "Minutes", "Success", "With another episode's instruction"), rows)
 
 
@@ -53,7 +51,7 @@ def family_row(runs: Folder, name: str) -> list[str]:
     task = list(run.weights)[-1]
     score, size = runs.score(name, task), (runs.checkpoint(name) / "model.safetensors").stat().st_size
     named = f", {score['subtask_accuracy']:.0%} of subtasks right" if score.get("subtask_accuracy") is not None else ""
-    cells = f"{run.minutes:g}", _cell(score) + named, f"{score['latency_ms']['p50']:.0f}", f"{size / 1e6:.1f}"
+    cells = f"{run.all_minutes:g}", _cell(score) + named, f"{score['latency_ms']['p50']:.0f}", f"{size / 1e6:.1f}"
     return [f"`{run.preset}`", f"`{task}`", *cells]
 
 

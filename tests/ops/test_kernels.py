@@ -26,10 +26,9 @@ def test_kernels_compile_and_fit(monkeypatch, capability, shared_kb):
     from triton.backends.compiler import GPUTarget
 
     from deft.ops import kernels
-    from deft.ops.kernels import attention, heads, rows
 
-    def compile_only(kernel, grid, *arguments, **options):
-        compiled.append(kernel.warmup(*arguments, grid=grid, EARLY=capability >= 90, **options))
+    def compile_only(kernel, grid):
+        return lambda *arguments, **options: compiled.append(kernel.warmup(*arguments, grid=grid, **options))
 
     def blank(*shape):
         return torch.empty(shape, dtype=torch.bfloat16)
@@ -39,8 +38,7 @@ def test_kernels_compile_and_fit(monkeypatch, capability, shared_kb):
         Mock(get_current_target=lambda: GPUTarget("cuda", capability, 32), get_current_device=lambda: -capability),
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    for module in (attention, heads, rows):
-        monkeypatch.setattr(module, "launch", compile_only)
+    monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
     x, vector, rope = blank(1, 50, 6144), blank(6144), torch.empty(1, 50, 64, dtype=torch.complex64)
     kernels.add_norm(Residual(x, x, vector), vector, vector, 1e-6, "layer", True)
     kernels.activate(x, "swiglu", x, False)

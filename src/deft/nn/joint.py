@@ -1,7 +1,6 @@
 """Attention over several streams of tokens, each with weights and a width of its own."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import cast
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor, nn
 
 from deft.nn.layers import Activation, Block, GatedMLP, Norm
 from deft.ops.fused import Projection, Residual, attend, prepare_heads
-from deft.ops.streams import side_by_side
 
 
 class Stream(nn.Module):
@@ -69,12 +67,11 @@ class JointBlock(Block):
     ) -> list[Residual]:
         """Each of `xs` is [B, T, D]. With `keep`, only that many last rows of each are worked out."""
         streams = cast(Sequence[SerialStream | ParallelStream], self.streams)
-        opened = side_by_side([partial(stream.open, x) for stream, x in zip(streams, xs, strict=True)], rope.device)
+        opened = [stream.open(x) for stream, x in zip(streams, xs, strict=True)]
         projections = [Projection(parts[0], s.q_norm, s.k_norm) for s, parts in zip(streams, opened, strict=True)]
         q, k, v = prepare_heads(projections, rope, self.heads, self.heads)
         attended = attend(q, k, v, bias).split([parts[0].shape[1] for parts in opened], 1)
-        closing = [
-            partial(stream.close, *(rows[:, -keep:] if keep else rows for rows in (own, *parts[1:])))
+        return [
+            stream.close(*(rows[:, -keep:] if keep else rows for rows in (own, *parts[1:])))
             for stream, own, parts in zip(streams, attended, opened, strict=True)
         ]
-        return side_by_side(closing, rope.device)

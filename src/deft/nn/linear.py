@@ -6,7 +6,6 @@ from torch.nn import functional as F
 
 from deft.ops.fused import Rounded, to_fp8
 
-FAST = True
 FP8_ALIGNMENT = 16
 BLOCKED_FROM = 1 << 17  # weights; below this, calling oneDNN costs more than it saves
 WIDENED_AT_ONCE = 1 << 22  # weights; a larger copy would be fresh pages from the system each time
@@ -72,9 +71,7 @@ class Fp8Linear(CompactLinear):
         values, scales = x if isinstance(x, Rounded) else to_fp8(x)
         rows = values.flatten(0, -2)
         if self.is_native:
-            y = torch._scaled_mm(
-                rows, self.weight.T, scales, self.scales, self.bias, out_dtype=self.dtype, use_fast_accum=FAST
-            )
+            y = torch._scaled_mm(rows, self.weight.T, scales, self.scales, self.bias, out_dtype=self.dtype)
         else:
             y = (F.linear(rows.float(), self.weight.float()) * scales * self.scales).to(self.dtype)
             y = y if self.bias is None else y + self.bias

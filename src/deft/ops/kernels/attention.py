@@ -5,7 +5,6 @@ the keys are split among several, and a second kernel weighs their results.
 """
 
 import math
-from typing import NamedTuple
 
 import torch
 import triton
@@ -13,18 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from deft.ops.fused import Cache
-from deft.ops.kernels.launch import await_turn, launch
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 ENOUGH_PROGRAMS = 96  # an H100 has 132 multiprocessors
-
-
-class Tiling(NamedTuple):
-    rows: int
-    keys: int
-    splits: int
-    warps: int
-    stages: int
+FEW_KEYS = 192  # not worth a second kernel
 
 
 @triton.jit
@@ -38,14 +29,13 @@ def _attend(
     q, k, v, old_k, old_v, bias, out, weights,
     q_strides, k_strides, v_strides, old_k_strides, old_v_strides, bias_strides, queries, cached, keys, share, scale,
     KV: tl.constexpr, GROUP: tl.constexpr, D: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    ROWS: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """Blocks are powers of two, so a head of 72 channels is a `MAIN` of 64 and a `REST` of 16."""
     sample, kv, split = (tl.program_id(0) // KV).to(tl.int64), tl.program_id(0) % KV, tl.program_id(2)
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     token, head = row // GROUP, kv * GROUP + row % GROUP
     is_query, q_rows = token < queries, q + sample * q_strides[0] + token * q_strides[1] + head * D
-    await_turn(EARLY)
     q_main, main = _rows_of(q_rows, is_query, 0, MAIN, D), tl.zeros((ROWS, MAIN), tl.float32)
     if REST:
         q_rest, rest = _rows_of(q_rows, is_query, MAIN, REST, D), tl.zeros((ROWS, REST), tl.float32)
@@ -84,11 +74,8 @@ def _attend(
 
 
 @triton.jit
-def _combine(
-    parts, weights, out, splits, D: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
-):
+def _combine(parts, weights, out, splits, D: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr):
     row, split, i = tl.program_id(0), tl.arange(0, SPLITS)[:, None], tl.arange(0, BLOCK)[None, :]
-    await_turn(EARLY)
     logs = tl.load(weights + row * splits + split, split < splits, float("-inf"))
     values = tl.load(parts + (row * splits + split) * D + i, (split < splits) & (i < D), 0.0)
     shares = tl.exp2(logs - tl.max(logs))
@@ -101,37 +88,28 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, cache: Cache | 
     keys, (q, k, v) = cached + k.shape[1], map(_dense_heads, (q, k, v))
     old_k, old_v = map(_dense_heads, cache) if cache and cached else (None, None)
     inputs = q, k, v, old_k, old_v, None if bias is None else bias.contiguous().expand(batch, 1, queries, keys)[:, 0]
-    tiling = choose_tiling(batch * kv_heads, queries * group, keys, width)
-    share = triton.cdiv(keys, tiling.splits * tiling.keys) * tiling.keys
+    rows, step = 64 if queries * group > 32 else 16, 64 if width <= 128 else 32  # gaming GPUs have 99 KB a block
+    grid = batch * kv_heads, triton.cdiv(queries * group, rows)
+    wanted = max(1, ENOUGH_PROGRAMS // math.prod(grid)) if keys > FEW_KEYS else 1
+    share = triton.cdiv(keys, wanted * step) * step
     splits, out = triton.cdiv(keys, share), q.new_empty(batch, queries, heads * width)
     parts, weights = out, None
     if splits > 1:
         parts, weights = (q.new_empty(batch * queries * heads, splits, n, dtype=torch.float32) for n in (width, 1))
     main = max(16, 1 << width.bit_length() - 1)
     rest = max(16, triton.next_power_of_2(width - main)) if width > main else 0
-    launch(
-        _attend,
-        (batch * kv_heads, triton.cdiv(queries * group, tiling.rows), splits),
+    _attend[*grid, splits](
         *inputs,
         parts,
         weights,
         *((0, 0) if x is None else x.stride()[:2] for x in inputs),
-        *(queries, cached, keys, share, width**-0.5, kv_heads, group, width, main, rest, tiling.rows, tiling.keys),
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        *(queries, cached, keys, share, width**-0.5, kv_heads, group, width, main, rest, rows, step),
+        num_stages=2,
     )
     if splits > 1:
         blocks = map(triton.next_power_of_2, (splits, width))
-        launch(_combine, (len(parts),), parts, weights, out, splits, width, *blocks, num_warps=2)
+        _combine[(len(parts),)](parts, weights, out, splits, width, *blocks, num_warps=2)
     return out
-
-
-def choose_tiling(groups: int, rows: int, keys: int, width: int) -> Tiling:
-    """For `groups` independent problems, each of `rows` queries."""
-    block = 64 if rows > 32 else 16
-    programs = groups * triton.cdiv(rows, block)
-    splits = max(1, min(ENOUGH_PROGRAMS // programs, keys // 64)) if keys > 192 else 1
-    return Tiling(block, 64 if width <= 128 else 32, splits, 4, 2)  # gaming GPUs have 99 KB of shared memory
 
 
 def _dense_heads(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from deft.ops.fused import Projection
-from deft.ops.kernels.launch import as_rows, await_turn, launch
+from deft.ops.kernels.rows import as_rows
 
 HEADS_BLOCK = 16
 
@@ -17,13 +17,11 @@ HEADS_BLOCK = 16
 def _prepare_heads(
     qkv, q_weight, k_weight, rope, out, qkv_stride, out_stride, rope_stride, length, start, joined, eps,
     Q: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, COUNT: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0)
     sample, token = (row // length).to(tl.int64), start + row % length
     head, i = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None], tl.arange(0, BLOCK)[None, :]
     inside = (head < COUNT) & (i < D)
-    await_turn(EARLY)
     raw = tl.load(qkv + row.to(tl.int64) * qkv_stride + head * D + i, inside, 0.0).to(tl.float32)
     turn = tl.load(rope + sample * rope_stride + (token + 0 * head) * D + i, inside, 0.0)
     x = raw
@@ -49,7 +47,7 @@ def prepare_heads(
         strides = rows.stride(0), out.stride(0), 2 * joined * pairs if len(rope) > 1 else 0
         sizes = heads, kv_heads, 2 * pairs, count, block, triton.next_power_of_2(2 * pairs)
         arguments = rows, q_weight, k_weight, turns, out, *strides, qkv.shape[1], start, joined, eps, *sizes
-        launch(_prepare_heads, (len(rows), triton.cdiv(count, block)), *arguments)
+        _prepare_heads[len(rows), triton.cdiv(count, block)](*arguments)
         start += qkv.shape[1]
     q, k, v = out.view(batch, joined, -1, 2 * pairs).split([heads, kv_heads, kv_heads], 2)
     return q, k, v

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from deft.ops import fused
 from deft.ops.fused import ActivationKind, NormKind, Residual, Rounded
-from deft.ops.kernels.launch import as_rows, await_turn, launch
 
 FP8_MAX = tl.constexpr(fused.FP8_MAX)
 ACTIVATION_BLOCK = 1024
@@ -31,11 +30,10 @@ def _store(out, scales, row, i, width, value):
 @triton.jit
 def _add_norm(
     x, update, gate, weight, bias, total, out, scales, x_stride, width, eps,
-    KIND: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    KIND: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, i = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = i < width
-    await_turn(EARLY)
     value = _load(x + row * x_stride + i, inside)
     # Asked for first, so that they arrive during the sums.
     factor = 1.0 if weight is None else _load(weight + i, inside)
@@ -59,18 +57,17 @@ def add_norm(
     rows, (out, scales), block = as_rows(x), _outputs(x, x.shape[-1], rounds), triton.next_power_of_2(x.shape[-1])
     total, update = (x, None) if update is None else (x.new_empty(x.shape), update.contiguous())
     arguments = rows, update, gate, weight, bias, total, out, scales, rows.stride(0), rows.shape[1], eps, kind, block
-    launch(_add_norm, (len(rows),), *arguments, num_warps=_warps(len(rows), block))
+    _add_norm[(len(rows),)](*arguments, num_warps=_warps(len(rows), block))
     return total, out if scales is None else Rounded(out, scales)
 
 
 @triton.jit
 def _activate(
     x, before, out, scales, x_stride, before_stride, first, width,
-    KIND: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    KIND: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row, i = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     own, inside = x + row * x_stride + (i - first), (i >= first) & (i < width)
-    await_turn(EARLY)
     value = _load(own, inside)
     if KIND is not None:  # GELU's tanh is a sigmoid of twice the argument
         steep = value if KIND == "swiglu" else value * (1.5957691216057308 + 0.07135481627260025 * value * value)
@@ -88,8 +85,14 @@ def activate(x: Tensor, kind: ActivationKind | None, before: Tensor | None, roun
     width = first + x.shape[-1] // (2 if kind in ("geglu", "swiglu") else 1)
     (out, scales), block = _outputs(x, width, rounds), triton.next_power_of_2(width) if rounds else ACTIVATION_BLOCK
     arguments = rows, before, out, scales, rows.stride(0), before_stride, first, width, kind, block
-    launch(_activate, (len(rows), triton.cdiv(width, block)), *arguments, num_warps=_warps(len(rows), block))
+    _activate[len(rows), triton.cdiv(width, block)](*arguments, num_warps=_warps(len(rows), block))
     return out if scales is None else Rounded(out, scales)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """As a matrix whose rows are dense. A slice of columns, such as half of a packed projection, is not copied."""
+    rows = x.reshape(-1, x.shape[-1])
+    return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 def _outputs(x: Tensor, width: int, rounds: bool) -> tuple[Tensor, Tensor | None]:
