@@ -95,7 +95,7 @@ class Talker(Model):
         if self.writes_subtasks and not all(subtasks):
             prompts = list(map(self.planning_prompt, job.instructions, states))
             written = self._write(run, seen, self._prompts(prompts, self._room(job)), MAX_SUBTASK)
-            subtasks = [given or own for given, own in zip(subtasks, written, strict=True)]
+            subtasks = [given or self._shortened(own) for given, own in zip(subtasks, written, strict=True)]
         prompts = list(map(self.acting_prompt, job.instructions, subtasks, states))
         answer = self.decide(run, seen, self._prompts(prompts, self._room(job)), job.query)
         return answer._replace(subtasks=subtasks if self.writes_subtasks else None)
@@ -152,6 +152,12 @@ class Talker(Model):
         widest, subtask = np.ones(job.query.state.shape[1]), "x" if self.writes_subtasks else None
         prompts = [self.acting_prompt(text, own, widest) for text in job.instructions for own in (None, subtask)]
         return self._prompts(prompts).shape[1] + MAX_SUBTASK * self.writes_subtasks
+
+    def _shortened(self, subtask: str) -> str:
+        """Garbled text can take more tokens to read than it took to write."""
+        while len(self.tokenize(f" {subtask}")) > MAX_SUBTASK:
+            subtask = subtask[:-1]
+        return subtask
 
     def _answer_tokens(self, text: str) -> list[int]:
         return self.tokenize(self.config.vlm.template.lead + text)
