@@ -24,7 +24,7 @@ def main(
         lerobot: The Python of an environment that has LeRobot, to train its Diffusion Policy too.
         cores: Runs side by side. Each uses one core.
         one_checkpoint: Also train one policy for all tasks, by the three recipes. This takes two hours.
-        families: Also train the tiny presets of pi, RDT and RT-2. This takes an hour of one core.
+        families: Also train the tiny presets of pi, RDT and RT-2. This takes an hour more.
     """
     folder.mkdir(parents=True, exist_ok=True)
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -76,7 +76,7 @@ RUNS["pretrain"] = Run(_shares(1, 4, 1, 1, 0.5, 0.5, 0.5, 1, 1.5, 1), 15, "pretr
 RUNS["midtrain"] = Run(_shares(1, 3, 3, 3, 1, 3, 0.7, 1.3, 0.7, 0.5), 70, "midtrain", "pretrain")
 RUNS["finetune"] = Run(_shares(0.3, 4, 2.5, 2, 2.5, 1.2, 0.4, 1.2, 1, 1), 20, "finetune", "midtrain")
 
-FAMILY_MINUTES = {"pi0": 4, "pi05": 6, "pi0-fast": 10, "rdt": 6, "rt2": 6, "oft": 5}
+FAMILY_MINUTES = {"pi0": 4, "pi05": 6, "pi0-fast": 10, "rdt": 6, "rt2": 11, "oft": 5}
 for _family, _minutes in FAMILY_MINUTES.items():
     RUNS[_family] = Run({"place": 1}, _minutes, "family", preset=f"{_family}-tiny")
 RUNS["oft"] = replace(RUNS["oft"], settings={"head": "tokens"})
