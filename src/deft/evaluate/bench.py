@@ -168,7 +168,7 @@ def random_observation(policy: Policy, sizes: Sequence[tuple[int, int]]) -> dict
 def _time_control_loop(policy: Policy, window: dict[str, Any], budget: Budget) -> tuple[Timing, Timing]:
     newest = window | {kind: {name: x[-1] for name, x in window[kind].items()} for kind in ("images", "physics")}
     session, steps, observing = policy.session(0), itertools.count(1), []
-    interval = -policy.window.memory[-2:][0] or policy.window.horizon
+    interval = policy.window.memory_stride or policy.window.horizon
     session.act(newest, 0)
 
     def plan() -> float:

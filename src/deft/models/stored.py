@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor
 
-from deft.errors import DeftError
+from deft.errors import require
 from deft.files import reading
 from deft.models.family import Family
 from deft.models.model import Model
@@ -47,8 +47,7 @@ class Stored(ABC):
         """One of a network's tensors. Those of `action.robots` are `robot`'s, whichever slot `name` has."""
 
     def load(self, robot: str | None, device: torch.device, dtype: torch.dtype) -> Model:
-        if not self.robots:
-            raise DeftError(f"{self.folder} has no statistics of a robot, so it cannot act. {self.no_robot}")
+        require(self.robots, f"{self.folder} has no statistics of a robot, so it cannot act. {self.no_robot}")
         chosen = choose_robot(robot, self.robots, self.folder)
         with reading(f"the config of {self.folder}", ArithmeticError, RuntimeError):
             config, scaling = self.config(chosen), self.scaling(chosen)

@@ -90,14 +90,14 @@ class Talker(Model):
         return run(self.network.backbone.look, job.images)
 
     def act(self, run: Run, job: Job) -> Answer:
-        seen, states = self.look(run, job), job.query.state.numpy()
+        seen, states, room = self.look(run, job), job.query.state.numpy(), self._room(job)
         subtasks: list[Any] = [given and as_command(given) for given in job.subtasks]
         if self.writes_subtasks and not all(subtasks):
             prompts = list(map(self.planning_prompt, job.instructions, states))
-            written = self._write(run, seen, self._prompts(prompts, self._room(job)), MAX_SUBTASK)
+            written = self._write(run, seen, self._prompts(prompts, room), MAX_SUBTASK)
             subtasks = [given or self._shortened(own) for given, own in zip(subtasks, written, strict=True)]
         prompts = list(map(self.acting_prompt, job.instructions, subtasks, states))
-        answer = self.decide(run, seen, self._prompts(prompts, self._room(job)), job.query)
+        answer = self.decide(run, seen, self._prompts(prompts, room), job.query)
         return answer._replace(subtasks=subtasks if self.writes_subtasks else None)
 
     def answer(self, run: Run, images: Tensor, questions: Sequence[str]) -> list[str]:  # uint8 [B, 1, h, w, 3]

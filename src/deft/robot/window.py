@@ -25,6 +25,11 @@ class Window:
         """The most steps that the policy looks back."""
         return -min(self.frames[0] + self.memory[0], *self.physics, 0)
 
+    @property
+    def memory_stride(self) -> int:
+        """Steps between remembered moments; 0 without any."""
+        return -self.memory[-2] if len(self.memory) > 1 else 0
+
     def looks_at(self, step: int, interval: int) -> bool:
         """Whether any plan needs this step, if plans are made at multiples of `interval`."""
         offsets = (*self.physics, *(moment + frame for moment in self.memory for frame in self.frames))

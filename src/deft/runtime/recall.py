@@ -15,7 +15,6 @@ class Recall:
 
     def __init__(self, engine: Engine, history: History, blank: Tensor) -> None:
         self._engine, self._history, self._blank, self._window = engine, history, blank, engine.model.config.window
-        self._stride = -self._window.memory[-2:][0]
         self._entries: dict[int, Tensor | Future[Tensor]] = {}
         self._calls = 0
         self._has_steps: bool | None = None
@@ -47,7 +46,7 @@ class Recall:
                 self._start(moment, instruction)
 
     def _now(self, step: int | None) -> int:
-        return self._calls * self._stride if step is None else step
+        return self._calls * self._window.memory_stride if step is None else step
 
     def _start(self, moment: int, instruction: str) -> None:
         if moment not in self._entries:

@@ -11,7 +11,7 @@ from deft.models.family import Corpus, Family
 from deft.models.rdt import network
 from deft.models.rdt.model import RDTModel
 from deft.models.rdt.network import RDTConfig
-from deft.models.rdt.slots import KINDS, LEFT, slots_of, state_poses
+from deft.models.rdt.slots import KINDS, LEFT, action_poses, slots_of, state_poses
 from deft.nn.tokens import fit_tokenizer
 from deft.nn.tower import TowerConfig
 from deft.robot.images import SquareRule
@@ -72,7 +72,7 @@ class RDTFamily(Family[RDTConfig]):
         """Rotations are never scaled. In SI units nothing is but grippers, which run from 0 to 1."""
         if config.si_units:  # an offset does not belong in a slot of positions
             robot = replace(robot, action=tuple(replace(group, relative_to=None) for group in robot.action))
-        fitted, poses = fit(robot, False), state_poses(robot) | {g.name: g.rotation for g in robot.action if g.rotation}
+        fitted, poses = fit(robot, False), state_poses(robot) | action_poses(robot)
 
         def adjust(scale: Scale, group: Group, is_six_d: bool) -> Scale:
             least, most = (scale.center + scale.spread * limit for limit in (scale.low, scale.high))

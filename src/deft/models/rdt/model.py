@@ -15,9 +15,10 @@ from deft.errors import require
 from deft.models.model import Answer, Job, Model, Run
 from deft.models.rdt.diffusion import TRAINING_STEPS, add_noise
 from deft.models.rdt.network import RDT, Context
-from deft.models.rdt.slots import SLOTS, camera_order, slots_of, state_poses
+from deft.models.rdt.slots import SLOTS, action_poses, camera_order, slots_of, state_poses
 from deft.nn.tokens import PADDING, pad_ids
 from deft.robot.poses import swap_6d, to_six_d
+from deft.robot.robot import widths
 from deft.robot.scaling import Signals, split
 from deft.robot.window import Samples
 
@@ -51,7 +52,7 @@ class RDTModel(Model):
     def state(self, state: Signals, jitter: np.ndarray | float = 0) -> Tensor:
         """`jitter` is in halves of the demonstrated range."""
         scales, poses, parts = self.scaling.state, state_poses(self.robot), []
-        jitters = split(np.zeros(self.scaling.state_width) + jitter, {g.name: g.width for g in self.robot.state})
+        jitters = split(np.zeros(self.scaling.state_width) + jitter, widths(self.robot.state))
         for name, shaking in jitters.items():
             x = scales[name].encode(state[name]) + shaking * (scales[name].high - scales[name].low) / 2
             parts += [x[..., :3], swap_6d(to_six_d(state[name], poses[name]))[..., 3:]] if name in poses else [x]
@@ -149,9 +150,7 @@ class RDTModel(Model):
 
     @functools.cached_property
     def _action_slots(self) -> list[int]:
-        return slots_of(
-            self.robot.action, {g.name: g.rotation for g in self.robot.action if g.rotation}, self.robot.name
-        )
+        return slots_of(self.robot.action, action_poses(self.robot), self.robot.name)
 
     @functools.cached_property
     def _masks(self) -> list[Tensor]:

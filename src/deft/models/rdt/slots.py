@@ -53,6 +53,10 @@ def slots_of(groups: Sequence[Group], poses: Mapping[str, str], robot: str) -> l
     return slots
 
 
+def action_poses(robot: Robot) -> dict[str, str]:
+    return {group.name: group.rotation for group in robot.action if group.rotation}
+
+
 def state_poses(robot: Robot) -> dict[str, str]:
     """A state has no rotation form of its own. It takes that of the targets whose present value it is."""
     return {name: group.rotation for group in robot.action if group.rotation and (name := robot.position_of(group))}
