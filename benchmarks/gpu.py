@@ -1,4 +1,7 @@
-"""Every GPU check and timing, in one run of about ten minutes. Prints one JSON line for each setting."""
+"""Every GPU check and timing, in one run of about ten minutes. Prints one JSON line for each setting.
+
+python benchmarks/gpu.py [PYTHON]   (of an environment with `lerobot[pi]`, to time LeRobot's pi in the same run)
+"""
 
 import subprocess
 import sys
@@ -25,3 +28,6 @@ if __name__ == "__main__":
         for setting in SETTINGS:  # a process each, so that start-up time and peak memory are its own
             command = f"-m deft bench {setting} --device cuda --dtype {dtype} --json"
             subprocess.run([sys.executable, *command.split()], check=True)
+    for python in sys.argv[1:]:
+        for model in ("pi0", "pi05"):
+            subprocess.run([python, "benchmarks/pi_lerobot.py", model], check=True)

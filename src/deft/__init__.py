@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from deft.adapt.run import adapt_policy
     from deft.data.check import check_data
     from deft.data.dataset import Dataset, open_dataset
     from deft.data.hdf5 import import_hdf5
@@ -35,6 +36,7 @@ __all__ = [
     "Robot",
     "Server",
     "Session",
+    "adapt_policy",
     "bench",
     "check_data",
     "collect",
@@ -55,6 +57,7 @@ __all__ = [
 
 # Each name is imported on first use, so that `import deft` does not wait for PyTorch.
 _HOMES = {
+    "adapt.run": ("adapt_policy",),
     "runtime.share": ("export", "push"),
     "data.view": ("view_data",),
     "data.hdf5": ("import_hdf5",),

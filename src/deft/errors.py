@@ -20,3 +20,7 @@ def require_names(kind: str, given: Collection[str], expected: Collection[str]) 
     """Names are matched as sets, never by order."""
     if set(given) != set(expected):
         raise DeftError(f"Wrong {kind}: got {list(given)}, expected {list(expected)}.")
+
+
+def require_line(text: str, most: int, name: str) -> None:
+    require(text.strip() and text.isprintable() and len(text) <= most, f"{name} is one line of 1 to {most} characters.")

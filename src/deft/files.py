@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tomllib
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -48,6 +49,13 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_toml(path: Path) -> dict[str, Any]:
+    """Top-level keys may be typed in any case, and with dashes."""
+    with reading(path):
+        content = tomllib.loads(path.read_text("utf-8-sig"))
+    return {key.lower().replace("-", "_"): value for key, value in content.items()}
+
+
 def write_json(path: Path, content: object) -> None:
     path.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
@@ -80,8 +88,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
     try:
         yield draft
         for path in filter(Path.is_file, draft.rglob("*")):
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
+            _flush(path)
         draft.replace(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -91,13 +98,26 @@ def new_folder(folder: Path) -> Iterator[Path]:
 def new_file(path: Path) -> Iterator[Path]:
     """Yield a draft, with the same suffix, that becomes `path` once it is written."""
     require(not path.exists(), f"{path} already exists, and Deft never overwrites. Choose another name.")
+    with replaced_file(path) as draft:
+        yield draft
+
+
+@contextmanager
+def replaced_file(path: Path) -> Iterator[Path]:
+    """The same, for a file of Deft's own that a newer one supersedes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
     try:
         yield draft
+        _flush(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
 
 
 def cache_folder() -> Path:

@@ -1,37 +1,18 @@
-"""Against a scripted endpoint on loopback."""
+"""Against a scripted endpoint on loopback, and a real local model."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from dataclasses import dataclass
+from typing import Literal
 
+import numpy as np
 import pytest
 
 import deft
+from deft.assist.chat import Chat
+from deft.assist.meter import Meter
 from deft.cli import main
 from deft.train.recipe import ask, resolve
 from tests.factories import train
-
-
-@pytest.fixture
-def endpoint(tmp_path, monkeypatch):
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            server.asked.append((dict(self.headers), json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
-            reply = server.replies.pop(0)
-            self.send_response(reply if isinstance(reply, int) else 200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"role": "assistant", "content": reply}}]}).encode())
-
-        def log_message(self, *args):
-            pass
-
-    monkeypatch.setenv("DEFT_CACHE", str(tmp_path / "cache"))
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.asked, server.address = [], f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def wordings(expanded, simplified):
@@ -50,7 +31,7 @@ def test_rewording_retries_keeps_replies_and_leaks_no_other_key(endpoint, arm_da
         f"```json\n{wordings('go left', 'left')}\n```",
     ]
     for name in ("first.toml", "again.toml"):
-        options = ["--chat", endpoint.address, "--model", "m", "--out", str(tmp_path / name)]
+        options = ["--endpoint", endpoint.address, "--chat", "m", "--out", str(tmp_path / name)]
         assert main(["data", "reword", str(arm_data), *options]) == 0
         recipe = resolve(ask(tmp_path / name, {}), "small")
         assert recipe.paraphrases == {"turn right": ("go right", hostile), "turn left": ("go left", "left")}
@@ -65,5 +46,18 @@ def test_rewording_retries_keeps_replies_and_leaks_no_other_key(endpoint, arm_da
 def test_a_failure_is_named_and_nothing_is_written(endpoint, arm_data, tmp_path, replies, cause):
     endpoint.replies = replies
     with pytest.raises(deft.DeftError, match=cause):
-        deft.reword(arm_data, tmp_path / "out" / "words.toml", endpoint.address, "m")
+        deft.reword(arm_data, tmp_path / "out" / "words.toml", "m", endpoint.address)
     assert not list((tmp_path / "out").iterdir())
+
+
+def test_a_real_local_model_sees_the_picture_and_keeps_to_the_schema():
+    @dataclass
+    class Seen:
+        colour: Literal["red", "green", "blue"]
+
+    chat, blue = Chat("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", None, meter := Meter()), np.uint8([[[0, 0, 255]]])
+    for _ in range(2):
+        assert chat.ask(
+            "Name the colour.", "What colour is this <image>?", Seen, [blue.repeat(8, 0).repeat(8, 1)]
+        ) == Seen("blue")
+    assert list(meter.calls.values()) == [1]

@@ -143,6 +143,24 @@ def test_a_lerobot_checkpoint_acts_in_the_recordings_own_terms(folder, tmp_path,
     assert_close(np.concatenate(list(chunk.values()), 1), expected, 5e-4)
 
 
+def test_a_lerobot_pi0_fast_is_pi05_without_its_expert(tmp_path, inputs):
+    folder = with_processors(GOLDEN.parent / "pi05", tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    kept = {name: x.numpy() for name, x in tensors.items() if ".paligemma." in name}
+    kept |= {name: np.tile(x, (2, 1)) for name, x in kept.items() if x.ndim == 2 and len(x) == 320}  # room for FAST
+    save_file(kept, folder / "model.safetensors")
+    edit_json(folder / "config.json", lambda config: config.update(type="pi0_fast", action_tokenizer_name="fast"))
+    fast = deft.FastTokenizer.fit(np.random.default_rng(0).normal(0, 0.1, (50, 10, 7)), size=256)
+    fast.save(folder / "fast")
+    policy, whole = deft.load(folder, device="cpu"), network_of(GOLDEN.parent / "pi05")
+    torch.testing.assert_close(network_of(folder).backbone.decoder.state_dict(), whole.backbone.decoder.state_dict())
+    # LeRobot counts FAST's tokens down from the vocabulary's end, past 128 special ones.
+    assert policy.model.spelling.grammar.choices[:2].tolist() == [640 - 1 - 128, 640 - 2 - 128]
+    images = dict(zip(("top", "left_wrist_0_rgb"), inputs[0], strict=True))
+    chunk = policy.session().act({"images": images, "state": {"state": STATE}, "instruction": "turn left"})
+    assert chunk["action"].shape == (10, 7)
+
+
 def test_guided_chunking_pulls_toward_the_last_chunk(folder, tmp_path, inputs):
     policy, (pictures, noise) = deft.load(with_processors(folder, tmp_path), device="cpu"), inputs
     seen = {

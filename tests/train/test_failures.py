@@ -93,6 +93,15 @@ def test_two_processes_fine_tune_with_adapters(arm_data, tmp_path):
         assert curve(spread, key) == pytest.approx(curve(alone, key), rel=1e-4)
 
 
+@pytest.mark.parametrize(("model", "modules"), [("pi05-tiny", ["fast", "subtasks"]), ("rdt-tiny", [])])
+def test_two_processes_train_the_other_families(named_data, tmp_path, model, modules):
+    options = {"model": model, "modules": modules, "steps": 2, "batch_size": 2, "picture_side": 16}
+    subprocess.run(command(tmp_path, named_data, options, 2), check=True)
+    (spread,), alone = run_checkpoints(tmp_path / "run"), train(named_data, tmp_path / "alone", **options)
+    for key in ("loss", "gradient"):
+        assert curve(spread, key) == pytest.approx(curve(alone, key), rel=1e-3)
+
+
 def test_a_full_disk_leaves_the_last_checkpoint_whole(arm_data, tmp_path, monkeypatch):
     monkeypatch.setattr("deft.train.loop.SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr("deft.train.loop.SAVING_SHARE", 1e9)

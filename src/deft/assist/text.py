@@ -1,11 +1,13 @@
-"""A frozen T5 encoder, from `transformers`."""
+"""Frozen text encoders, from `transformers`."""
 
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from deft.assist.local import load_frozen, load_pretrained
 from deft.extras import import_extra
 from deft.files import reading
 
@@ -18,6 +20,15 @@ def encode_text(name: str, device: torch.device, text: str) -> Tensor:  # -> [to
     tokenizer, encoder = _load(name, device)
     ids = tokenizer(text, return_tensors="pt", split_special_tokens=True).input_ids
     return encoder(ids.to(device)).last_hidden_state[0].cpu()
+
+
+def embed_sentences(name: str, sentences: list[str]) -> Tensor:  # -> [D], of length 1
+    """Their mean direction, by a sentence-transformers model with mean pooling."""
+    library = import_extra("transformers", "chat")
+    tokenizer, encoder = load_pretrained(library.AutoTokenizer, name), load_frozen(library.AutoModel, name)
+    batch = tokenizer(sentences, return_tensors="pt", padding=True, truncation=True, split_special_tokens=True)
+    hidden = encoder(**batch.to(encoder.device)).last_hidden_state.float() * batch.attention_mask[..., None]
+    return F.normalize(F.normalize(hidden.sum(1)).mean(0), dim=0).cpu()
 
 
 @functools.lru_cache(1)

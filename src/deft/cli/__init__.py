@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from deft.cli import bench, collect, data, demo, evaluate, serve, share, train, verify
+from deft.cli import adapt, bench, collect, data, demo, evaluate, serve, share, train, verify
 from deft.errors import DeftError
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
@@ -18,6 +18,7 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "data reword": data.reword,
     "train": train.main,
     "eval": evaluate.main,
+    "adapt": adapt.main,
     "serve": serve.main,
     "verify": verify.main,
     "bench": bench.main,

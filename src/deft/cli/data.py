@@ -49,13 +49,13 @@ def import_hdf5(files: list[Path], /, out: Path, instruction: str | None = None)
     print(f"Wrote {deft.import_hdf5(files, out, instruction)}")
 
 
-def reword(path: str, /, chat: str, model: str, out: Path) -> None:
+def reword(path: str, /, chat: str, out: Path, endpoint: str | None = None) -> None:
     """Have a language model write a longer and a shorter wording of each instruction, as a recipe to train with.
 
     Args:
         path: A LeRobot dataset: a folder or a Hub id.
-        chat: An OpenAI-compatible endpoint, such as http://localhost:11434/v1. Its key, if any, is $DEFT_CHAT_KEY.
-        model: The name of the model there.
+        chat: The language model: a folder or a Hub id, or its name at the endpoint.
         out: A new TOML file.
+        endpoint: An OpenAI-compatible one, such as http://localhost:11434/v1. Its key, if any, is $DEFT_CHAT_KEY.
     """
-    print(f"Wrote {deft.reword(path, out, chat, model)}. Read it over, then train with --recipe {out}")
+    print(f"Wrote {deft.reword(path, out, chat, endpoint)}. Read it over, then train with --recipe {out}")

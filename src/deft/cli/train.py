@@ -1,22 +1,13 @@
-from dataclasses import fields, make_dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import tyro
 
 import deft
+from deft.cli.flags import flags, given
 from deft.train.recipe import Recipe
 
-
-def _flag(spec: Any) -> tuple[str, Any, bool | None]:
-    """Each setting of a recipe as an option that overrides it, if it is given."""
-    if spec.type is bool and spec.default:
-        return f"no_{spec.name}", Annotated[bool, tyro.conf.arg(help=f"Do not {spec.metadata['help'].lower()}")], False
-    kind, unset = (bool, False) if spec.type is bool else (spec.type | None, None)
-    return spec.name, Annotated[kind, tyro.conf.arg(help=spec.metadata["help"], help_behavior_hint="")], unset
-
-
-Settings: Any = make_dataclass("Settings", [_flag(spec) for spec in fields(Recipe) if spec.metadata])
+Settings: Any = flags(Recipe)
 
 
 def main(
@@ -41,6 +32,5 @@ def main(
         robot: A TOML file that overrides what is inferred about the robot; or one for each dataset, with - for none.
         device: By default the GPU, if there is one.
     """
-    given = {name: value for name, value in vars(settings).items() if value is not False}
-    overrides = {name.removeprefix("no_"): False if name.startswith("no_") else value for name, value in given.items()}
+    overrides = given(settings)
     print(f"Saved {deft.train_policy(model, data, out, recipe=recipe, robot=robot, device=device, **overrides)}")

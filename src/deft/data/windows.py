@@ -34,7 +34,7 @@ def gather(steps: Steps, window: Window, rows: np.ndarray, images: dict[str, np.
         _take(steps.physics, touch),
         touch_valid[:, len(window.physics) :],
         np.diff(moments, prepend=-1) > 0,
-        ~steps.around(rows, [window.horizon])[1][:, 0],
+        steps.ends[steps.episode_of(rows)] - rows,
     )
 
 

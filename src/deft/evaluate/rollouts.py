@@ -34,6 +34,7 @@ class Rollout:
     """Of each `act`, in seconds."""
     subtasks: list[bool] = field(default_factory=list)
     """Of each plan that named its subtask, whether the simulator calls it that too."""
+    steps: int | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class TaskScore:
     settings: dict[str, object]
     subtask_accuracy: float | None = None
     """Over all plans, if the policy writes subtasks and the task has labels for them."""
+    steps_to_finish: float | None = None
+    """The mean over the successes."""
 
 
 def evaluate_task(
@@ -117,8 +120,9 @@ def evaluate_task(
     won, reached = sum(outcomes), float(np.mean([r.progress for r in rollouts]))
     named = [is_right for rollout in rollouts for is_right in rollout.subtasks]
     accuracy = sum(named) / len(named) if named else None
+    pace = float(np.mean(steps)) if (steps := [r.steps for r in rollouts if r.succeeded and r.steps]) else None
     return TaskScore(
-        name, episodes, won, won / episodes, wilson(won, episodes), reached, outcomes, latency, settings, accuracy
+        name, episodes, won, won / episodes, wilson(won, episodes), reached, outcomes, latency, settings, accuracy, pace
     )
 
 
@@ -162,7 +166,7 @@ def roll_out(
                 break
     if video:
         write_video(video, pictures + [simulator.picture()] * (video_fps // 2), video_fps)
-    return Rollout(status.succeeded, status.progress, latencies, subtasks)
+    return Rollout(status.succeeded, status.progress, latencies, subtasks, step + 1)
 
 
 def _open(task: str, policy: Policy | RemotePolicy) -> Simulator:

@@ -1,6 +1,5 @@
 """Released checkpoints whose robot is described in their authors' code, and not in their files."""
 
-import tomllib
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from deft.errors import require, require_choice
-from deft.files import parse, reading
+from deft.files import parse, read_toml, reading
 from deft.models.model import Model
 from deft.models.stored import Stored
 from deft.robot.robot import ActionGroup, Camera, Group, Robot, widths
@@ -56,7 +55,7 @@ class Described(Stored):
     def load(self, robot: str | None, device: torch.device, dtype: torch.dtype) -> Model:
         if robot and (path := Path(robot)).suffix.lower() == ".toml":
             with reading(path):
-                robot, content = path.stem, tomllib.loads(path.read_text("utf-8-sig"))
+                robot, content = path.stem, read_toml(path)
             self.descriptions[robot] = parse(Description, content, path)
         self.robots = list(self.descriptions) or self.robots
         return super().load(robot, device, dtype)

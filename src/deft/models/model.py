@@ -11,7 +11,8 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from deft.errors import require
-from deft.nn.flow import FlowConfig, Leftover
+from deft.models.advantage import POSITIVE
+from deft.nn.flow import Field, FlowConfig, Leftover
 from deft.robot.images import PictureRule
 from deft.robot.robot import Robot
 from deft.robot.scaling import Scaling, Signals
@@ -78,6 +79,7 @@ class Model(ABC):
     scaling: Scaling
     slot: int = 0
     """Which of the network's robots this is, where each has layers of its own. A policy has only one."""
+    knows_advantage: bool = False
 
     def __post_init__(self) -> None:
         for kind, width, room in (
@@ -120,6 +122,10 @@ class Model(ABC):
 
     # Acting
 
+    def wording(self, instruction: str) -> str:
+        """What the network is told."""
+        return instruction + POSITIVE * self.knows_advantage
+
     def read(self, run: Run, instructions: Sequence[str]) -> Any:
         """The context: whatever depends on the instructions alone. The engine keeps it from call to call."""
         for instruction in instructions:
@@ -142,6 +148,10 @@ class Model(ABC):
     def flow(self) -> FlowConfig | None:
         """Real-Time Chunking needs one."""
         return None
+
+    def field(self, run: Run, job: Job) -> tuple[Field, Answer]:
+        """A flow's velocity, for another solver than its own; and the rest of the answer."""
+        raise NotImplementedError
 
     @property
     def writes_subtasks(self) -> bool:

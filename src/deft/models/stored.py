@@ -34,6 +34,7 @@ class Stored(ABC):
     """A pattern for the tensors that may stay unread."""
     provides = ""
     """A pattern for the network's tensors that are stored."""
+    knows_advantage = False
     no_robot = "It is a start for `deft train --model`."
 
     @abstractmethod
@@ -51,7 +52,7 @@ class Stored(ABC):
         chosen = choose_robot(robot, self.robots, self.folder)
         with reading(f"the config of {self.folder}", ArithmeticError, RuntimeError):
             config, scaling = self.config(chosen), self.scaling(chosen)
-            model = self.family.model(self.family.blank(config), self.tokenizer, scaling)
+            model = self.family.model(self.family.blank(config), self.tokenizer, scaling, 0, self.knows_advantage)
         fill(model.network.to(dtype), lambda name: self.read(name, chosen), self.folder, device)
         self.require_all_used()
         return model

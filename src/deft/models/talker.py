@@ -17,7 +17,7 @@ from deft.nn.decoder import DecoderConfig
 from deft.nn.tokens import PADDING, fit_tokenizer, pad_ids
 from deft.nn.tower import TowerConfig
 from deft.nn.vlm import Seen, Template, VLMConfig
-from deft.nn.writing import free_text, write
+from deft.nn.writing import Spelling, free_text, write
 from deft.robot.images import SquareRule
 from deft.robot.window import Samples
 
@@ -79,6 +79,14 @@ class Talker(Model):
     @abstractmethod
     def decide(self, run: Run, seen: Seen, prompt: Tensor, query: Query) -> Answer: ...
 
+    @property
+    @abstractmethod
+    def spelling(self) -> Spelling | None:
+        """If actions are written token by token."""
+
+    @abstractmethod
+    def from_tokens(self, rows: Sequence[Sequence[int]]) -> Answer: ...
+
     @abstractmethod
     def action_tokens(self, samples: Samples) -> Sequence[Sequence[int]] | None: ...
 
@@ -90,6 +98,11 @@ class Talker(Model):
         return run(self.network.backbone.look, job.images)
 
     def act(self, run: Run, job: Job) -> Answer:
+        seen, prompt, subtasks = self.prepare(run, job)
+        return self.decide(run, seen, prompt, job.query)._replace(subtasks=subtasks)
+
+    def prepare(self, run: Run, job: Job) -> tuple[Seen, Tensor, list[str] | None]:
+        """What `decide` goes by: the pictures, and the acting prompt. Also the subtasks in it."""
         seen, states, room = self.look(run, job), job.query.state.numpy(), self._room(job)
         subtasks: list[Any] = [given and as_command(given) for given in job.subtasks]
         if self.writes_subtasks and not all(subtasks):
@@ -97,8 +110,7 @@ class Talker(Model):
             written = self._write(run, seen, self._prompts(prompts, room), MAX_SUBTASK)
             subtasks = [given or self._shortened(own) for given, own in zip(subtasks, written, strict=True)]
         prompts = list(map(self.acting_prompt, job.instructions, subtasks, states))
-        answer = self.decide(run, seen, self._prompts(prompts, room), job.query)
-        return answer._replace(subtasks=subtasks if self.writes_subtasks else None)
+        return seen, self._prompts(prompts, room), subtasks if self.writes_subtasks else None
 
     def answer(self, run: Run, images: Tensor, questions: Sequence[str]) -> list[str]:  # uint8 [B, 1, h, w, 3]
         seen = run(self.network.backbone.look, [images])

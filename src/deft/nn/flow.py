@@ -14,6 +14,7 @@ from torch import Tensor
 
 MAX_GUIDANCE = 5.0
 Velocity = Callable[[Sequence[Tensor], int], list[Tensor]]  # of these values, at this step of the solver
+Field = Callable[[Sequence[Tensor], Tensor], list[Tensor]]  # the same, at these times [B]
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,16 @@ def sample(
             vs = masked(xs, i)
         xs = freeze([x.add(v, alpha=1 / config.steps) for x, v in zip(xs, vs, strict=True)])
     return xs
+
+
+def noisy_step(x: Tensor, v: Tensor, t: Tensor, steps: int, level: Tensor | float) -> tuple[Tensor, Tensor]:
+    """Flow-SDE: the mean and deviation of a step from `t` [B] that leaves the samples' distribution as it is.
+
+    At a `level` of 0 it is Euler's.
+    """
+    t, size = t[:, None, None], 1 / steps
+    variance = level**2 * size * (1 - t) / t.clamp(min=size)
+    return x + size * v - variance / (2 * (1 - t)) * (x - t * v), variance.sqrt()
 
 
 def action_times(t: Tensor, frozen: Tensor) -> Tensor:  # [B], [B, H] -> [B, H]

@@ -1,4 +1,4 @@
-"""Greedy decoding with cached keys and values, held to a grammar. Shapes stay the same from token to token."""
+"""Decoding with cached keys and values, held to a grammar. Shapes stay the same from token to token."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -35,6 +35,14 @@ def slots(choices: Sequence[int], allowed: Sequence[int]) -> Grammar:
     return Grammar(torch.tensor(choices), following.where(is_allowed, FORBIDDEN).int())
 
 
+class Spelling(NamedTuple):
+    """An answer goes on from its `opening` by the `grammar`, and is cut off after `most` tokens."""
+
+    grammar: Grammar
+    most: int
+    opening: Sequence[int] = ()
+
+
 class Draft(NamedTuple):
     token: Tensor  # [B, 1]: the newest, which the cache lacks. `PADDING` once the answer is complete
     state: Tensor  # [B]: of the grammar
@@ -52,28 +60,50 @@ def write(
     grammar: Grammar,
     most: int,
     opening: Sequence[int] = (),
+    temperature: float = 0,
 ) -> list[list[int]]:
-    """How each prompt's answer goes on from its `opening`, cut off after `most` tokens."""
+    """Each prompt's answer, as a `Spelling` describes it. With a `temperature`, tokens are drawn by PyTorch."""
     stride = TOKENS_A_GRAPH if vlm.words.is_cuda else 1
-    draft = run(_begin, vlm, seen, prompt, torch.tensor([[*opening, PADDING]] * len(prompt)), grammar, most + stride)
+    answer = torch.tensor([[*opening, PADDING]] * len(prompt))
+    draft = run(_begin, vlm, seen, prompt, answer, grammar, most + stride, temperature)
     tokens = [draft.token]
     while len(tokens) < most and (draft.state < len(grammar.moves) - 1).any():
-        draft, more = run(_go_on, vlm, draft, grammar, stride)
+        draft, more = run(_go_on, vlm, draft, grammar, stride, temperature)
         tokens += more
     return [[token for token in row if token != PADDING] for row in torch.cat(tokens[:most], 1).tolist()]
 
 
-def _begin(vlm: VLM, seen: Seen, prompt: Tensor, answer: Tensor, grammar: Grammar, room: int) -> Draft:
+def log_probs(vlm: VLM, seen: Seen, prompt: Tensor, tokens: Tensor, spelling: Spelling, temperature: float) -> Tensor:
+    """Of `write` drawing each of `tokens` [B, T], among those that the grammar allows there. 0 on `PADDING`."""
+    (choices, moves), opening = spelling.grammar, tokens.new_tensor(spelling.opening).expand(len(tokens), -1)
+    places = tokens.clamp(min=0) if choices is None else (tokens[..., None] == choices).byte().argmax(-1)
+    states, is_token = [torch.zeros_like(places[:, 0])], tokens != PADDING
+    for place in places.T[:-1]:
+        states.append(moves[states[-1], place].long().clamp(min=0))
+    hidden = vlm.read(seen, prompt, torch.cat([opening, tokens], 1)).hidden[:, opening.shape[1] :]
+    is_forbidden = (moves[torch.stack(states, 1)] == FORBIDDEN) & is_token[..., None]
+    logits = (vlm.logits(hidden, choices) / temperature).masked_fill(is_forbidden, -torch.inf)
+    return logits.log_softmax(-1).gather(2, places[..., None])[..., 0] * is_token
+
+
+def pick(logits: Tensor, temperature: float) -> Tensor:  # [..., C] -> [...]
+    """Gumbel's trick, since `multinomial` checks its input on the host."""
+    return (logits - temperature * torch.empty_like(logits).exponential_().log() if temperature else logits).argmax(-1)
+
+
+def _begin(
+    vlm: VLM, seen: Seen, prompt: Tensor, answer: Tensor, grammar: Grammar, room: int, temperature: float
+) -> Draft:
     hidden, caches, valid, end = vlm.read(seen, prompt, answer)
     cache = torch.stack([x for pair in caches for x in pair]).unflatten(0, (-1, 2))
-    token, state = _choose(vlm, hidden, torch.zeros_like(end[:, 0]), grammar)
+    token, state = _choose(vlm, hidden, torch.zeros_like(end[:, 0]), grammar, temperature)
     row = end.new_full((1,), valid.shape[1])
     return Draft(
         token, state, F.pad(cache, (0, 0, 0, 0, 0, room)), F.pad(valid, (0, room)), row, end + answer.shape[1] - 1
     )
 
 
-def _go_on(vlm: VLM, draft: Draft, grammar: Grammar, count: int) -> tuple[Draft, list[Tensor]]:
+def _go_on(vlm: VLM, draft: Draft, grammar: Grammar, count: int, temperature: float) -> tuple[Draft, list[Tensor]]:
     """Writes into the cache, but only where `valid` hides it, so the call can be repeated."""
     (token, state, cache, valid, row, position), tokens = draft, []
     for _ in range(count):
@@ -82,15 +112,14 @@ def _go_on(vlm: VLM, draft: Draft, grammar: Grammar, count: int) -> tuple[Draft,
         hidden, new = vlm.decoder(x, rope, bias, None, [(k, v) for k, v in cache])
         cache.index_copy_(3, row, torch.stack([x for pair in new for x in pair]).unflatten(0, (-1, 2)))
         valid, row, position = valid.index_fill(1, row, True), row + 1, position + 1
-        token, state = _choose(vlm, hidden, state, grammar)
+        token, state = _choose(vlm, hidden, state, grammar, temperature)
         tokens.append(token)
     return Draft(token, state, cache, valid, row, position), tokens
 
 
-def _choose(vlm: VLM, hidden: Tensor, state: Tensor, grammar: Grammar) -> tuple[Tensor, Tensor]:
+def _choose(vlm: VLM, hidden: Tensor, state: Tensor, grammar: Grammar, temperature: float) -> tuple[Tensor, Tensor]:
     moves, is_complete = grammar.moves.index_select(0, state), state[:, None] == len(grammar.moves) - 1
-    best = (
-        vlm.logits(hidden[:, -1], grammar.choices).masked_fill(moves == FORBIDDEN, -torch.inf).argmax(1, keepdim=True)
-    )
+    logits = vlm.logits(hidden[:, -1], grammar.choices).masked_fill(moves == FORBIDDEN, -torch.inf)
+    best = pick(logits, temperature)[:, None]
     token = best if grammar.choices is None else grammar.choices[best]
     return token.masked_fill(is_complete, PADDING), state.where(is_complete[:, 0], moves.gather(1, best)[:, 0])

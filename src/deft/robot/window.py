@@ -53,7 +53,7 @@ class Samples:
     physics: dict[str, np.ndarray]  # [B, L + future, d]
     future_valid: np.ndarray  # bool [B, future]
     is_new: np.ndarray  # bool [B, K]: false where a set of frames repeats the one before, as an episode starts
-    is_last: np.ndarray  # bool [B]: whether the chunk holds the episode's last action
+    left: np.ndarray  # [B]: the episode's actions from this one on
     subtasks: Sequence[str] = ()
     boxes: Sequence[np.ndarray | None] = ()
     """Of the thing that each subtask names, in the first camera: left, top, right and bottom, from 0 to 1."""

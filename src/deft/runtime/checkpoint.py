@@ -40,6 +40,7 @@ class Manifest:
     lora_scale: float | None = None
     vlm: str | None = None
     trained_on: Sequence[str] = ()
+    knows_advantage: bool = False
 
     @property
     def slots(self) -> int:
@@ -56,7 +57,8 @@ class Manifest:
         }
         content["robots"] = [{"robot": asdict(s.robot), "statistics": s.statistics()} for s in self.scalings]
         content |= {"general_slot": self.general_slot, "lora_scale": self.lora_scale, "vlm": self.vlm}
-        write_json(folder / MANIFEST, content | {"trained_on": list(self.trained_on)})
+        content |= {"trained_on": list(self.trained_on), "knows_advantage": self.knows_advantage}
+        write_json(folder / MANIFEST, content)
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
@@ -78,7 +80,8 @@ class Manifest:
                 config,
                 tokenizer,
                 scalings,
-                *(content[key] for key in ("general_slot", "lora_scale", "vlm", "trained_on")),
+                **{key: content[key] for key in ("general_slot", "lora_scale", "vlm", "trained_on")},
+                knows_advantage=content.get("knows_advantage") is True,
             )
 
 
@@ -86,7 +89,7 @@ class Checkpoint(Stored):
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest, self.files = folder, Manifest.read(folder), TensorFiles(folder)
         self.tokenizer, self.vlm, self.trained_on = self.manifest.tokenizer, self.manifest.vlm, self.manifest.trained_on
-        self.family = family_of(self.manifest.config)
+        self.family, self.knows_advantage = family_of(self.manifest.config), self.manifest.knows_advantage
         self.robots, self.unused = [scaling.robot.name for scaling in self.manifest.scalings], ROBOT_LAYERS
 
     def config(self, robot: str | None) -> Any:

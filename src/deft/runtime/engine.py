@@ -22,8 +22,9 @@ KEPT_INSTRUCTIONS = 32
 class Engine:
     """Its jobs and answers are batches of one."""
 
-    def __init__(self, model: Model, device: torch.device) -> None:
-        self.model, self.records_graphs = model, device.type == "cuda"
+    def __init__(self, model: Model, device: torch.device, looks_ahead: bool = True) -> None:
+        """Unless it `looks_ahead`, each job holds its whole window."""
+        self.model, self.records_graphs, self.looks_ahead = model, device.type == "cuda", looks_ahead
         self.background = ThreadPoolExecutor(1, "deft-lookahead")
         self._rehearsed: set[Hashable] = set()
         pool = torch.cuda.graph_pool_handle() if self.records_graphs else None
@@ -35,15 +36,12 @@ class Engine:
 
     def act(self, jobs: Sequence[Job]) -> list[Answer]:
         """Flows come back on the host."""
-        groups, answers = defaultdict(list), {}
+        groups, answers = defaultdict(list), dict[int, Answer]()
         for i, job in enumerate(jobs):
             groups[signature(job.tensors) if len(jobs) > 1 else None].append(i)
         for members in groups.values():
-            flows, *others = self.model.act(self.run, _join([jobs[i] for i in members]))
-            flows = [flow.cpu() for flow in flows]
-            for row, i in enumerate(members):
-                own: list[Any] = [None if rows is None else rows[row : row + 1] for rows in others]
-                answers[i] = Answer([flow[row : row + 1] for flow in flows], *own)
+            answer = self.model.act(self.run, join([jobs[i] for i in members]))
+            answers |= dict(zip(members, split(answer), strict=True))
         return [answers[i] for i in range(len(jobs))]
 
     def rehearse(self, job: Job) -> None:
@@ -75,11 +73,23 @@ def _run(lock: threading.Lock, stages: Callable[..., Callable[..., T]], function
         return stages(function)(*args)
 
 
-def _join(jobs: Sequence[Job]) -> Job:
-    def join(*rows: Any) -> Any:
-        return torch.cat(rows) if isinstance(rows[0], Tensor) else rows[0]
+def split(answer: Answer) -> list[Answer]:
+    """Into batches of one, with their flows on the host."""
+    flows, answers = [flow.cpu() for flow in answer.flows], []
+    for row in range(len(flows[0])):
+        own: list[Any] = [None if rows is None else rows[row : row + 1] for rows in answer[1:]]
+        answers.append(Answer([flow[row : row + 1] for flow in flows], *own))
+    return answers
 
+
+def concatenate(trees: Sequence[T]) -> T:
+    """Their tensors along the first axis. Anything else is the first one's."""
+    return tree_map(lambda *rows: torch.cat(rows) if isinstance(rows[0], Tensor) else rows[0], *trees)
+
+
+def join(jobs: Sequence[Job]) -> Job:
     if len(jobs) == 1:
         return jobs[0]
-    context, images, query = tree_map(join, *(job.tensors for job in jobs))
-    return Job(context, images, query, [job.instructions[0] for job in jobs], [job.subtasks[0] for job in jobs])
+    context, images, query = concatenate([job.tensors for job in jobs])
+    texts = [text for job in jobs for text in job.instructions]
+    return Job(context, images, query, texts, [subtask for job in jobs for subtask in job.subtasks])

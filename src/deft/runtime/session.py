@@ -3,6 +3,7 @@
 import copy
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -163,7 +164,10 @@ class Session:
         return chunk
 
     def _check(self, observation: Observation, to_act: bool) -> Reading:
-        return check(observation, self._model.robot, self._window, self._model.config.images, to_act)
+        reading = check(observation, self._model.robot, self._window, self._model.config.images, to_act)
+        if reading.instruction is None or not self._model.knows_advantage:
+            return reading
+        return replace(reading, instruction=self._model.wording(reading.instruction))
 
     def _record(self, reading: Reading, step: int) -> None:
         instruction = self._instruction if reading.instruction is None else reading.instruction
@@ -204,6 +208,8 @@ class Session:
         ]
 
     def _look_ahead(self) -> None:
+        if not self.engine.looks_ahead:
+            return
         if self._expected is None or self._expected < self._history.step or self._instruction is None:
             return
         kept, past = self._history.frames, steps_around(self._expected, self._window.frames[:-1])

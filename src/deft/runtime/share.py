@@ -20,6 +20,9 @@ def export(checkpoint: str | Path, out: str | Path, robot: str | None = None, dt
     require(
         stored.family.name == "rldx", f"Only RLDX has a layout to export to, and {checkpoint} is {stored.family.name}."
     )
+    require(
+        not stored.knows_advantage, f"{checkpoint} must be told its advantage, which RLDX-1's own code does not do."
+    )
     model = stored.load(robot, torch.device("cpu"), DTYPES[dtype])
     with new_folder(Path(out)) as draft:
         write_released(draft, model, stored.vlm, DTYPES[dtype])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from deft.data.dataset import open_dataset
+from deft.data.outcomes import COLUMNS
 from deft.data.writer import Recording, write_dataset
 from deft.errors import require
 from deft.files import require_empty
@@ -20,7 +21,6 @@ from deft.runtime.observation import Reading, check, check_actions
 from deft.runtime.policy import Policy
 
 MAX_BYTES = 2e9  # of pictures in unfinished episodes; past it, the longest is cut in two
-LABELS = ("corrected", "next.success", "labelled")
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,14 @@ class Recorder:
             newest(getattr(s.reading, kind) for s in steps) for kind in ("images", "state", "physics")
         )
         texts, action = [step.reading.instruction or "" for step in steps], newest(step.action for step in steps)
-        recording = Recording(texts, images, state, action, physics, dict(zip(LABELS, labels, strict=True)))
+        recording = Recording(texts, images, state, action, physics, dict(zip(COLUMNS, labels, strict=True)))
         write_dataset(folder, self._recorded_robot(), [recording])
 
 
 def _read(folder: Path) -> Recording:
     (episode,) = open_dataset(folder).episodes
     images = {name: np.stack(list(episode.frames(name))) for name in episode.robot.camera_names}
-    labels = {name: episode.column(name) for name in LABELS}
+    labels = {name: episode.column(name) for name in COLUMNS}
     return Recording(episode.instructions, images, episode.state, episode.action, episode.physics, labels)
 
 

@@ -45,10 +45,10 @@ def collect(task: str | Sequence[str] | Mapping[str, int], out: str | Path, epis
 
 def _demonstrations(task: str, count: int, seed: int) -> Iterator[Recording]:
     lanes, make = min(os.cpu_count() or 1, MAX_LANES), functools.partial(open_task, task)
-    return in_lanes(make, lambda simulator, i: _demonstrate(simulator, seed, i), range(count), lanes)
+    return in_lanes(make, lambda simulator, i: demonstrate(simulator, seed, i), range(count), lanes)
 
 
-def _demonstrate(simulator: Scripted, seed: int, episode: int) -> Recording:
+def demonstrate(simulator: Scripted, seed: int, episode: int) -> Recording:
     for attempt in range(episode * ATTEMPTS, (episode + 1) * ATTEMPTS):
         simulator.reset("demonstration", seed, attempt)
         seen, actions, labels = [], [], []

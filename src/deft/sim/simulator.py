@@ -11,7 +11,7 @@ from deft.errors import require
 from deft.robot.robot import Robot
 from deft.robot.scaling import Signals
 
-Split = Literal["demonstration", "evaluation"]
+Split = Literal["demonstration", "practice", "validation", "evaluation"]
 
 
 class Status(NamedTuple):
@@ -86,6 +86,6 @@ class Scripted(Simulator):
 
 
 def episode_random(task: str, split: Split, seed: int, episode: int) -> np.random.Generator:
-    """The two splits never share a random stream."""
+    """Splits never share a random stream."""
     require(seed >= 0, f"The seed must not be negative, got {seed}.")
     return np.random.default_rng([zlib.crc32(f"{split} {task}".encode()), seed, episode])

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from deft.data.check import check_data
-from deft.data.dataset import open_dataset, spell
+from deft.data.dataset import Dataset, open_dataset, spell
 from deft.data.labels import Labels
 from deft.data.steps import Moments, Steps
 from deft.errors import DeftError, require
@@ -19,6 +19,7 @@ from deft.robot.robot import Robot, widths
 from deft.robot.window import Samples
 from deft.train.recipe import Recipe
 
+Source = str | Path | Dataset
 SIZE_POWER = 0.43  # pi0's: a dataset ten times as large is drawn 2.7 times as often
 KEPT_IDLE = 2  # steps before the first motion
 
@@ -32,6 +33,8 @@ class Part:
     """Of the episodes that are learned."""
     weight: float
     notes: list[str]
+    origin: tuple[str, str | None]
+    """The dataset's folder and its robot file, as absolute paths."""
 
     @property
     def steps(self) -> Steps:
@@ -57,7 +60,7 @@ class Part:
         return f"episodes {spell(indexes)} of {self.source}"
 
 
-def open_parts(sources: Sequence[str | Path], robots: Sequence[str | Path], recipe: Recipe) -> list[Part]:
+def open_parts(sources: Sequence[Source], robots: Sequence[str | Path], recipe: Recipe) -> list[Part]:
     """`robots` holds no robot file, one for all datasets, or one for each, where `-` means none."""
     count = len(sources)
     require(count, "Give at least one dataset.")
@@ -106,8 +109,9 @@ def summarize(parts: Sequence[Part]) -> None:
         console.print(f"Learning {part.robot.name!r} from {part.source}: {counts}{share}.", *part.notes)
 
 
-def _open(source: str | Path, robot: str | Path | None, weight: float | None, recipe: Recipe) -> Part:
-    dataset = open_dataset(source, robot, skip_damaged=True)
+def _open(source: Source, robot: str | Path | None, weight: float | None, recipe: Recipe) -> Part:
+    dataset = source if isinstance(source, Dataset) else open_dataset(source, robot, skip_damaged=True)
+    source = dataset.root if isinstance(source, Dataset) else source
     report = check_data(dataset, quick=True)
     bad, errors = report.bad_episodes, "\n  ".join([str(f) for f in report.findings if f.is_error][:5])
     require(
@@ -124,4 +128,5 @@ def _open(source: str | Path, robot: str | Path | None, weight: float | None, re
     notes = [f"Leaving out episodes {spell(sorted(bad))}:\n  {errors}"] * bool(bad)
     if kinds := sorted({finding.kind for finding in report.findings if not finding.is_error}):
         notes.append(f"`deft data check` has more on: {', '.join(kinds)}.")
-    return Part(str(source), learned, held_out, fingerprints, weight or len(learned) ** SIZE_POWER, notes)
+    origin = str(dataset.root.resolve()), str(Path(robot).resolve()) if robot else None
+    return Part(str(source), learned, held_out, fingerprints, weight or len(learned) ** SIZE_POWER, notes, origin)

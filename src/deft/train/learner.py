@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from deft.errors import DeftError, require
 from deft.models.families import family_of
+from deft.nn import lora
 from deft.nn.layers import Block
-from deft.nn.lora import LoRALinear
 from deft.nn.weights import fill, require_room
 from deft.runtime.devices import has_bfloat16
 from deft.train.augment import augment
@@ -27,7 +27,6 @@ from deft.train.recipe import Recipe
 from deft.train.team import Team, whole
 
 T = TypeVar("T")
-ADAPTED = r"\.layers\.\d+\.(qkv|out|cross_q|cross_out|mlp\.(up|down))$|\.streams\.\d+\.(qkv|up|out)$"
 ADVICE = "Try --recipe lora, or more GPUs."
 
 
@@ -71,7 +70,8 @@ class Learner:
         require_room(needed // team.size, team.device, ADVICE)
         fill(network, read, source, team.device)
         self._entrance = Entrance(network.train())
-        self._adapt()
+        if recipe.lora_rank:
+            lora.attach(network, lora.BLOCKS, recipe.lora_rank, recipe.lora_alpha / recipe.lora_rank)
         self._spread()
         self.optimizer = Optimizer(network, recipe)
 
@@ -126,12 +126,6 @@ class Learner:
             and int(layer[1])
             >= len([*self.network.get_submodule("backbone.decoder.layers").children()]) - self._recipe.tuned_layers
         )
-
-    def _adapt(self) -> None:
-        rank = self._recipe.lora_rank
-        for name, layer in list(self.network.named_modules()) if rank else ():
-            if isinstance(layer, nn.Linear) and re.search(ADAPTED, name) and not layer.weight.requires_grad:
-                self.network.set_submodule(name, LoRALinear(layer, rank, self._recipe.lora_alpha / rank))
 
     def _spread(self) -> None:
         blocks: list[Any] = [m for m in self.network.modules() if isinstance(m, Block)]

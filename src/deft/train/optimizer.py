@@ -1,7 +1,7 @@
 """AdamW, or Muon for the hidden matrices with AdamW for the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -55,16 +55,18 @@ def _wide(x: Tensor, matrix: Tensor) -> Tensor:
 class Optimizer:
     """Also keeps the moving average. Its state has the same tensors from the first step on."""
 
-    def __init__(self, network: nn.Module, recipe: Recipe) -> None:
+    def __init__(self, network: nn.Module, recipe: Recipe, matrices: Collection[str] = ()) -> None:
+        """Muon takes the linear layers' weights, and these `matrices`."""
         self.trained = {name: tensor for name, tensor in network.named_parameters() if tensor.requires_grad}
         linear = {f"{name}.weight" for name, layer in network.named_modules() if isinstance(layer, nn.Linear)}
+        linear |= set(matrices)
         hidden = {
             n: p
             for n, p in self.trained.items()
             if recipe.optimizer == "muon" and n in linear and min(p.shape) > NARROW
         }
         others = {name: tensor for name, tensor in self.trained.items() if name not in hidden}
-        adamw = torch.optim.AdamW(others.values(), weight_decay=recipe.weight_decay, fused=True)
+        adamw = torch.optim.AdamW([{"params": others.values()}], weight_decay=recipe.weight_decay, fused=True)
         for tensor in others.values():
             moments = {key: torch.zeros_like(tensor) for key in ("exp_avg", "exp_avg_sq")}
             adamw.state[tensor] = moments | {"step": torch.zeros((), device=tensor.device)}

@@ -1,14 +1,13 @@
 """How a model is trained. A recipe is a TOML file of these settings, and each is also a flag of `deft train`."""
 
 import math
-import tomllib
 from dataclasses import dataclass, field, fields
-from importlib import resources
 from pathlib import Path
 from typing import Any, Literal
 
 from deft.errors import require, require_choice
-from deft.files import parse, reading
+from deft.files import parse, read_toml
+from deft.settings import POSITIVE, SHARE, require_ranges, setting
 
 RECIPES = ("small", "finetune", "lora", "midtrain", "pretrain", "pi05-pretrain", "pi05-posttrain", "rdt")
 MAY_CHANGE = ("micro_batch", "activation_checkpointing", "cache_gb", "log")  # when a run resumes
@@ -16,12 +15,6 @@ MODEL_SETTINGS = (  # each family takes some of these
     *("modules", "horizon", "picture_side", "frames", "trained_delay", "physics_weight", "flow_weight", "insulate"),
     *("action_tokens", "head", "norm", "state_dropout", "memory_dropout", "physics_dropout", "condition_dropout"),
 )
-POSITIVE = {"least": math.ulp(0)}
-SHARE = {"least": 0, "below": 1}
-
-
-def setting(default: Any, help: str, least: float = 0, below: float = math.inf) -> Any:
-    return field(default=default, metadata={"help": help, "least": least, "below": below})
 
 
 @dataclass(frozen=True)
@@ -96,11 +89,7 @@ class Recipe:
     log: tuple[Literal["tensorboard", "wandb"], ...] = setting((), "Where else to send the curves.")
 
     def __post_init__(self) -> None:
-        for spec in fields(self):
-            if isinstance(value := getattr(self, spec.name), int | float):
-                least, below = spec.metadata["least"], spec.metadata["below"]
-                wanted = "positive" if least > 0 else f"at least {least}" + f" and below {below}" * (below < math.inf)
-                require(least <= value < below, f"{spec.name} must be {wanted}, got {value}.")
+        require_ranges(self)
         require(all(0 < weight < math.inf for weight in self.weights), f"Weights must be positive, got {self.weights}.")
 
     def model_settings(self) -> dict[str, Any]:
@@ -140,11 +129,7 @@ def read_recipe(recipe: str | Path, whole: bool = False) -> dict[str, Any]:
         return {"base": recipe}
     if recipe not in RECIPES and not Path(recipe).suffix and not Path(recipe).exists():
         require_choice("recipe", recipe, [*RECIPES, "or a TOML file"])
-    path = resources.files(__package__) / "recipes" / f"{recipe}.toml" if recipe in RECIPES else Path(recipe)
-    with reading(path):
-        content = {
-            key.lower().replace("-", "_"): value for key, value in tomllib.loads(path.read_text("utf-8-sig")).items()
-        }
+    content = read_toml(Path(__file__).parent / "recipes" / f"{recipe}.toml" if recipe in RECIPES else Path(recipe))
     if "base" in content:
         require_choice(f"base in {recipe}:", content["base"], RECIPES)
     parse(Recipe, {key: value for key, value in content.items() if key != "base"}, recipe)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from deft.assist.chat import Chat
 from deft.data.dataset import open_dataset
-from deft.errors import require
+from deft.errors import require_line
 from deft.files import new_file
 from deft.progress import progress
 
@@ -23,13 +23,13 @@ class Wordings:
     simplified: str
 
     def __post_init__(self) -> None:
-        is_sound = all(text.strip() and text.isprintable() and len(text) <= MAX_CHARACTERS for text in astuple(self))
-        require(is_sound, f"Each wording should be one line of at most {MAX_CHARACTERS} characters.")
+        for text in astuple(self):
+            require_line(text, MAX_CHARACTERS, "Each wording")
 
 
-def reword(data: str | Path, out: str | Path, chat: str, model: str) -> Path:
+def reword(data: str | Path, out: str | Path, chat: str, endpoint: str | None = None) -> Path:
     """Write a recipe of paraphrases, to be read over before it is used. The arguments are `deft data reword`'s."""
-    asked, lines = Chat(chat, model), ["[paraphrases]"]
+    asked, lines = Chat(chat, endpoint), ["[paraphrases]"]
     texts = [
         *filter(None, dict.fromkeys(text for episode in open_dataset(data).episodes for text in episode.instructions))
     ]

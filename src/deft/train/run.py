@@ -17,6 +17,8 @@ from deft.train.learner import Learner
 from deft.train.recipe import Recipe
 from deft.train.team import Team, local
 
+RECORD = "training.json"
+
 
 @dataclass
 class Record:
@@ -31,6 +33,8 @@ class Record:
     seconds: float = 0.0
     curve: list[dict[str, float]] = field(default_factory=list)
     """Step, seconds and the mean losses since the entry before."""
+    data: list[tuple[str, str | None]] = field(default_factory=list)
+    """Where each dataset lay, and its robot file."""
 
     @property
     def done(self) -> float:
@@ -50,7 +54,7 @@ def save(folder: Path, manifest: Manifest, learner: Learner, record: Record, tea
             if team.leads:
                 with new_folder(folder / f"checkpoint-{record.step:09}") as draft:
                     manifest.write(draft, weights)
-                    write_json(draft / "training.json", asdict(record))
+                    write_json(draft / RECORD, asdict(record))
                     for shard in shards.iterdir():
                         shard.rename(draft / shard.name)
                 for older in run_checkpoints(folder)[:-1]:
@@ -62,7 +66,7 @@ def save(folder: Path, manifest: Manifest, learner: Learner, record: Record, tea
 
 
 def read_record(checkpoint: Path) -> Record:
-    return parse(Record, read_json(checkpoint / "training.json"), checkpoint / "training.json")
+    return parse(Record, read_json(checkpoint / RECORD), checkpoint / RECORD)
 
 
 @torch.no_grad()

@@ -14,6 +14,7 @@ from torch import Tensor
 from deft.data.steps import fit_scaling
 from deft.data.windows import gather
 from deft.errors import require
+from deft.models.advantage import POSITIVE
 from deft.models.families import family_of, find_preset
 from deft.models.family import Corpus, Family
 from deft.models.stored import Stored
@@ -43,9 +44,12 @@ class Origin:
     def family(self) -> Family[Any]:
         return family_of(self.config)
 
+    @property
+    def is_small(self) -> bool:
+        return sum(shape.numel() for shape in _shapes(self.config).values()) < SMALL_PARAMETERS
+
     def default_recipe(self) -> str:
-        is_small = sum(shape.numel() for shape in _shapes(self.config).values()) < SMALL_PARAMETERS
-        return "small" if is_small else "rdt" if self.family.name == "rdt" else "finetune"
+        return "small" if self.is_small else "rdt" if self.family.name == "rdt" else "finetune"
 
     def configure(self, parts: Sequence[Part], recipe: Recipe) -> Any:
         return self.family.with_settings(self.config, list(robots_of(parts).values()), recipe.model_settings())
@@ -76,6 +80,7 @@ class Origin:
             recipe.lora_alpha / recipe.lora_rank if recipe.lora_rank else None,
             stored.vlm if stored else None,
             list(dict.fromkeys([*(stored.trained_on if stored else ()), *(f for p in parts for f in p.fingerprints)])),
+            any(text.endswith(POSITIVE) for text in texts),
         )
 
     def new_tensors(self, manifest: Manifest) -> list[str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from deft.data.dataset import Dataset
 from deft.data.questions import Questions
 from deft.errors import require
 from deft.jobs import claim, is_resumed
@@ -15,7 +16,7 @@ from deft.models.families import family_of
 from deft.progress import console
 from deft.runtime.checkpoint import Checkpoint, Manifest, run_checkpoints
 from deft.train import run
-from deft.train.corpus import Part, digest, open_parts, summarize
+from deft.train.corpus import Part, Source, digest, open_parts, summarize
 from deft.train.feed import Feed
 from deft.train.learner import Learner
 from deft.train.loop import run_steps
@@ -29,7 +30,7 @@ Paths = str | Path | Sequence[str | Path]
 
 def train_policy(
     model: str | Path,
-    data: Paths,
+    data: Source | Sequence[Source],
     out: str | Path,
     *,
     recipe: str | Path | None = None,
@@ -41,7 +42,7 @@ def train_policy(
 
     Args:
         model: A preset, a vision-language model or a checkpoint.
-        data: One or more LeRobot datasets.
+        data: One or more LeRobot datasets: folders, Hub ids, or what `open_dataset` returns.
         out: The run's folder.
         recipe: A built-in recipe's name, or a TOML file. The default depends on the model's size.
         robot: A robot file for all datasets, or one for each.
@@ -49,7 +50,7 @@ def train_policy(
         overrides: Settings of the recipe, such as `steps=` or `modules=`.
     """
     asked, out, sources = ask(recipe, overrides), Path(out), _several(data)
-    for source in sources:
+    for source in (each.root if isinstance(each, Dataset) else each for each in sources):
         require(not out.resolve().is_relative_to(Path(source).resolve()), f"{out} is inside the dataset {source}.")
     free = {key: value for key, value in asked.items() if key in MAY_CHANGE}
     settings = {key: value for key, value in asked.items() if key not in free} | {"model": str(model)}
@@ -65,7 +66,8 @@ def train_policy(
         is_resumed(out, settings := settings | {"data": digest(parts) + (f"; {questions}" if questions else "")})
         torch.manual_seed(chosen.seed)
         if origin:
-            _train(out, settings, parts, questions, team, *_start(origin, parts, questions, chosen, team))
+            texts = questions.texts if questions else ()
+            _train(out, settings, parts, questions, team, *begin(origin, parts, texts, chosen, team))
         elif (record := replace(run.read_record(saved[0]), recipe=chosen)).done < 1:
             console.print(f"Resuming {out} at step {record.step}.")
             _train(out, settings, parts, questions, team, *_resume(saved[0], record, team))
@@ -74,26 +76,26 @@ def train_policy(
     return run_checkpoints(out)[-1]
 
 
-def _several(paths: Paths) -> Sequence[str | Path]:
-    return [paths] if isinstance(paths, str | Path) else paths or ()
+def _several(paths: Any) -> Sequence[Any]:
+    return [paths] if isinstance(paths, Source) else paths or ()
 
 
 def _blank(manifest: Manifest) -> torch.nn.Module:
     return family_of(manifest.config).blank(manifest.config, manifest.slots)
 
 
-def _start(
-    origin: Origin, parts: list[Part], questions: Questions | None, recipe: Recipe, team: Team
+def begin(
+    origin: Origin, parts: list[Part], more_texts: Sequence[str], recipe: Recipe, team: Team
 ) -> tuple[Manifest, Learner, run.Record]:
     config = origin.configure(parts, recipe)
     subtasks = [text for part in parts for text in part.labels.texts] if getattr(config, "subtasks", False) else []
-    manifest = origin.manifest(config, parts, recipe, [*subtasks, *(questions.texts if questions else ())])
+    manifest = origin.manifest(config, parts, recipe, [*subtasks, *more_texts])
     network, new = _blank(manifest), origin.new_tensors(manifest)
     blanks, source = network.state_dict(), origin.stored.folder if origin.stored else "the preset"
     learner = Learner(network, lambda n: origin.read(n, blanks[n], manifest, n in new), source, new, recipe, team)
     origin.require_all_used(manifest, new)
     console.print(f"Starting from {source if origin.stored else 'random weights'}.")
-    return manifest, learner, run.Record(recipe, new, [0] * len(parts))
+    return manifest, learner, run.Record(recipe, new, [0] * len(parts), data=[part.origin for part in parts])
 
 
 def _resume(folder: Path, record: run.Record, team: Team) -> tuple[Manifest, Learner, run.Record]:

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from deft.models.model import Answer, Query, Run, pad_to
+from deft.models.model import Answer, Job, Query, Run, pad_to
 from deft.models.pi.network import Pi
 from deft.models.talker import Batch, Talker
-from deft.nn.flow import FlowConfig
+from deft.nn.flow import Field, FlowConfig
 from deft.nn.vlm import Seen
-from deft.nn.writing import Grammar, write
+from deft.nn.writing import Spelling, write
 from deft.robot.window import Samples
 
 MAX_FAST_TOKENS = 256  # what follows them is the highest frequencies
@@ -46,11 +46,25 @@ class PiModel(Talker):
         return f"{question}\n"
 
     def decide(self, run: Run, seen: Seen, prompt: Tensor, query: Query) -> Answer:
-        config, width = self.config, self.scaling.action_width
+        if self.spelling:
+            return self.from_tokens(write(run, self.network.backbone, seen, prompt, *self.spelling))
+        return Answer(run(self.network.sample, seen, prompt, query))
+
+    def field(self, run: Run, job: Job) -> tuple[Field, Answer]:
+        seen, prompt, subtasks = self.prepare(run, job)
+        condition = run(self.network.consider, seen, prompt, job.query.state)
+        return lambda xs, t: [run(self.network.velocity, condition, xs[0], t)], Answer([], subtasks=subtasks)
+
+    @functools.cached_property
+    def spelling(self) -> Spelling | None:
+        config, count = self.config, self.config.horizon * self.scaling.action_width
         if config.expert:
-            return Answer(run(self.network.sample, seen, prompt, query))
-        most = min(MAX_FAST_TOKENS, 2 * config.horizon * width)
-        rows = write(run, self.network.backbone, seen, prompt, self._grammar, most, config.opening)
+            return None
+        ids = range(config.last_spare, config.last_spare - len(config.fast), -1)
+        return Spelling(config.fast.grammar(count, ids), min(MAX_FAST_TOKENS, 2 * count), config.opening)
+
+    def from_tokens(self, rows: Sequence[Sequence[int]]) -> Answer:
+        config, width = self.config, self.scaling.action_width
         chunks = [config.fast.decode([config.last_spare - i for i in row], config.horizon, width, True) for row in rows]
         return Answer([pad_to(np.stack(chunks), config.action_width)])
 
@@ -90,12 +104,6 @@ class PiModel(Talker):
             action = (errors.unflatten(0, (len(seen.x), -1)).mean(1) * batch.action_mask).sum((1, 2)) / over[0]
             terms |= {"loss": config.flow_weight * action + terms.get("loss", 0), "action": action}
         return terms
-
-    @functools.cached_property
-    def _grammar(self) -> Grammar:
-        config = self.config
-        ids = range(config.last_spare, config.last_spare - len(config.fast), -1)
-        return config.fast.grammar(config.horizon * self.scaling.action_width, ids)
 
     def _task(self, instruction: str, state: np.ndarray) -> str:
         text = instruction.strip().replace("_", " ").replace("\n", " ")

@@ -82,10 +82,19 @@ class Pi(nn.Module):
         self.config, self.backbone = config, VLM(config.vlm)
         self.expert = Expert(config, config.expert) if config.expert else None
 
+    def consider(self, seen: Seen, prompt: Tensor, state: Tensor) -> Condition:
+        assert self.expert
+        _, caches, valid, end = self.backbone.read(seen, prompt)
+        return self.expert.condition(caches, valid, end, state)
+
+    def velocity(self, condition: Condition, x: Tensor, t: Tensor) -> Tensor:  # [B, H, A], [B] -> [B, H, A]
+        assert self.expert
+        return self.expert(condition, x, t, self.expert.timing(t)[:, None].unbind(2))
+
     def sample(self, seen: Seen, prompt: Tensor, query: Query) -> list[Tensor]:
         assert self.expert
-        expert, (_, caches, valid, end) = self.expert, self.backbone.read(seen, prompt)
-        condition, times = expert.condition(caches, valid, end, query.state), self.config.flow.times(prompt.device)
+        expert, condition = self.expert, self.consider(seen, prompt, query.state)
+        times = self.config.flow.times(prompt.device)
         timing = expert.timing(times)
 
         def velocity(xs: Sequence[Tensor], step: int) -> list[Tensor]:
@@ -104,8 +113,8 @@ class Pi(nn.Module):
 
         caches = [(spread(k[:, :length]), spread(v[:, :length])) for k, v in reading.caches]
         condition = self.expert.condition(caches, *map(spread, (reading.valid[:, :length], reading.end, state)))
-        action, timing = spread(action), self.expert.timing(t)[:, None].unbind(2)
-        velocity = self.expert(condition, flow.mix(noise, action, t[:, None]), t, timing)
+        action = spread(action)
+        velocity = self.velocity(condition, flow.mix(noise, action, t[:, None]), t)
         return self.config.flow.errors(velocity, noise, action, t)
 
 

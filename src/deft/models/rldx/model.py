@@ -14,7 +14,7 @@ from deft.models.model import Answer, Job, Model, Run, pad_to
 from deft.models.rldx import loss
 from deft.models.rldx.backbone import Context, Prompt
 from deft.models.rldx.network import RLDX
-from deft.nn.flow import FlowConfig
+from deft.nn.flow import Field, FlowConfig
 from deft.nn.tokens import pad_ids
 from deft.robot.scaling import Signals
 from deft.robot.window import Samples
@@ -64,6 +64,11 @@ class RLDXModel(Model):
 
     def act(self, run: Run, job: Job) -> Answer:
         return run(self.network, *job.tensors)
+
+    def field(self, run: Run, job: Job) -> tuple[Field, Answer]:
+        network = self.network
+        condition, entry = run(network.consider, run(network.backbone.perceive, job.context, job.images), job.query)
+        return lambda xs, t: run(network.action, condition, xs, t, t[:, None]), Answer([], entry)
 
     def entry(self, run: Run, context: Context, images: list[Tensor]) -> Tensor:
         return run(self.network.remember, context, images)

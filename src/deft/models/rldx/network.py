@@ -23,13 +23,17 @@ class RLDX(nn.Module):
         return self.decide(self.backbone.perceive(context, images), query)
 
     def decide(self, cognition: Tensor, query: Query) -> Answer:
+        condition, entry = self.consider(cognition, query)
+        return Answer(self.sample(condition, query.noise, query.leftover, query.columns), entry)
+
+    def consider(self, cognition: Tensor, query: Query) -> tuple[Condition, Tensor | None]:
+        """Also returns the entry for memory."""
         entry = None
         if query.earlier is not None and query.is_present is not None:
             entry = self.entry(cognition)
             earlier = torch.where(query.is_present[..., None, None], entry[:, None], query.earlier)
             cognition = self.recall(cognition, earlier)
-        condition = self.action.condition(cognition, query.state, query.physics, query.has_physics)
-        return Answer(self.sample(condition, query.noise, query.leftover, query.columns), entry)
+        return self.action.condition(cognition, query.state, query.physics, query.has_physics), entry
 
     def sample(
         self, condition: Condition, noise: list[Tensor], leftover: flow.Leftover, columns: Tensor | None

@@ -13,7 +13,7 @@ from deft.models.model import Answer, Query, Run, pad_to
 from deft.models.rt2.network import RT2
 from deft.models.talker import Batch, Talker
 from deft.nn.vlm import Seen
-from deft.nn.writing import Grammar, slots, write
+from deft.nn.writing import Spelling, slots, write
 from deft.robot.window import Samples
 
 BINS = 256
@@ -40,11 +40,21 @@ class RT2Model(Talker):
         return (bins.clamp(max=self._cells - 1) + 0.5) / self._cells * 2 - 1
 
     def decide(self, run: Run, seen: Seen, prompt: Tensor, query: Query) -> Answer:
+        if self.spelling:
+            return self.from_tokens(write(run, self.network.backbone, seen, prompt, *self.spelling))
+        found = self.in_one_pass(run, seen, prompt, query)
+        return Answer([found if self.config.head == "l1" else self.from_bins(found.argmax(-1))])
+
+    def in_one_pass(self, run: Run, seen: Seen, prompt: Tensor, query: Query) -> Tensor:
+        return run(self.network, seen, prompt, query.state, self._ids)
+
+    @functools.cached_property
+    def spelling(self) -> Spelling | None:
+        allowed = [2] * self._flags + [BINS] * (self.config.horizon * self.scaling.action_width)
+        return Spelling(slots(self.config.bins, allowed), len(allowed)) if self.config.head == "serial" else None
+
+    def from_tokens(self, rows: Sequence[Sequence[int]]) -> Answer:
         config = self.config
-        if config.head != "serial":
-            found = run(self.network, seen, prompt, query.state, self._ids)
-            return Answer([found if config.head == "l1" else self.from_bins(found.argmax(-1))])
-        rows = write(run, self.network.backbone, seen, prompt, self._grammar, len(self._grammar.moves) - 1)
         bins = torch.tensor([list(map(config.bins.index, row)) for row in rows])
         actions = self.from_bins(bins[:, self._flags :]).view(len(rows), config.horizon, -1)
         return Answer([pad_to(actions.numpy(), config.action_width)], finished=bins[:, 0] == 1 if self._flags else None)
@@ -54,7 +64,7 @@ class RT2Model(Talker):
         if self.config.head != "serial":
             return None
         bins = self.to_bins(torch.from_numpy(self.scaling.encode_action(samples.action, samples.state))).numpy()
-        rows = zip(samples.is_last, bins, samples.action_valid, strict=True)
+        rows = zip(samples.left <= self.config.horizon, bins, samples.action_valid, strict=True)
         return [
             [self.config.bins[i] for i in [int(last)] * self._flags + list(own[valid].flat)]
             for last, own, valid in rows
@@ -89,7 +99,3 @@ class RT2Model(Talker):
     @functools.cached_property
     def _ids(self) -> Tensor:
         return torch.tensor(self.config.bins)
-
-    @functools.cached_property
-    def _grammar(self) -> Grammar:
-        return slots(self.config.bins, [2] * self._flags + [BINS] * (self.config.horizon * self.scaling.action_width))

@@ -1,0 +1,1 @@
+"""Policies that improve from their own rollouts: Agentic-VLA and RECAP."""

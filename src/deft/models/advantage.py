@@ -1,0 +1,3 @@
+"""RECAP's words. A policy that has learned them is always asked for a good action."""
+
+POSITIVE = " Advantage: positive"
