@@ -5,15 +5,18 @@ import shutil
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 import deft
 from deft.data.writer import Recording, write_dataset
 from deft.evaluate.bench import random_policy
+from deft.files import locate
 from deft.models.rldx.presets import PRESETS
 from deft.nn.tokens import read_qwen_tokenizer
 from deft.robot.robot import ActionGroup, Camera, Group, Robot
+from deft.runtime.checkpoint import HUB_FILES
 from tests.cases import PLAIN
 
 ARM = Robot(
@@ -55,6 +58,13 @@ def lively_policy(sizes=((32, 32),), modules=(), **changes):
         if tensor.ndim > 1:
             tensor.mul_(5)
     return policy
+
+
+def hub_model(name):
+    try:
+        return locate(name, "model", HUB_FILES)
+    except deft.DeftError as error:
+        pytest.skip(str(error))
 
 
 def copy_of(folder, tmp_path):

@@ -22,31 +22,31 @@ from deft.files import read_json, write_json
 from deft.sim.collect import demonstrate
 
 EPISODES = 100
-TINY = {"picture_side": 32, "shift": 0, "holdout": 0, "learning_rate": 2e-3}
+TINY = {"picture_side": 32, "holdout": 0, "state_noise": 0.2}  # as in rehearsal, so that no gain comes from that
 STARTS = {  # task, demonstrations, training steps
     "hand": ("skills/hand", 60, 900),
-    "handover": ("skills/handover", 20, 600),
-    "push": ("metaworld/push", 40, 800),
+    "handover": ("skills/handover", 12, 600),
+    "push": ("metaworld/push", 25, 800),
     "mixed": ("skills/hand", 150, 1500),
 }
 SHORT = {"rounds": 1}
 SUBGOALS = ["reach the ball", "grasp it", "carry it to the tray", "let go"]
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "hand": ("hand", {}),
-    "hand-1": ("hand", {"seed": 1}),
-    "hand-2": ("hand", {"seed": 2}),
+    "hand-1": ("hand", SHORT | {"seed": 1}),
+    "hand-2": ("hand", SHORT | {"seed": 2}),
     "handover": ("handover", {}),
     "push": ("push", {"rollouts": 512}),
-    "sparse": ("hand", {"critic": "truth", "without": ["rehearsal"], "group": 8, "rounds": 6}),
+    "sparse": ("hand", {"critic": "truth", "without": ["rehearsal"], "group": 8}),
     "no-rehearsal": ("hand", SHORT | {"without": ["rehearsal"]}),
     "no-gradient": ("hand", SHORT | {"without": ["gradient"]}),
     "no-weights": ("hand", SHORT | {"without": ["weights"]}),
     "hints": ("hand", SHORT | {"chat": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "subgoals": SUBGOALS}),
-    "can": ("hand", {"rounds": 2, "task": "can", "bank": "bank"}),
+    "can": ("hand", SHORT | {"task": "can", "bank": "bank"}),
     "visit": ("hand", {"task": "visit", "bank": "bank", "critic": "truth", "rounds": 1, "rollouts": 256, "steps": 200}),
     "memory": ("hand", SHORT | {"bank": "memory"}),
     "random-memory": ("hand", SHORT | {"bank": "random-memory", "without": ["similarity"]}),
-    "recap": ("mixed", {"method": "recap", "rounds": 3, "rollouts": 200, "value_steps": 600}),
+    "recap": ("mixed", {"method": "recap", "rollouts": 96, "value_steps": 400, "steps": 1000}),
 }
 
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from deft.data.view import view_data
     from deft.demo import run_demo
     from deft.errors import DeftError
+    from deft.evaluate.answers import evaluate_questions
     from deft.evaluate.bench import bench
     from deft.evaluate.precision import fp8_drift
     from deft.evaluate.recorded import evaluate_data
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from deft.serve.server import Server
     from deft.serve.verify import verify
     from deft.sim.collect import collect
+    from deft.synth.job import synthesize
+    from deft.synth.vqa import make_questions
     from deft.train.reword import reword
     from deft.train.trainer import train_policy
 
@@ -41,15 +44,18 @@ __all__ = [
     "check_data",
     "collect",
     "evaluate_data",
+    "evaluate_questions",
     "evaluate_task",
     "export",
     "fp8_drift",
     "import_hdf5",
     "load",
+    "make_questions",
     "open_dataset",
     "push",
     "reword",
     "run_demo",
+    "synthesize",
     "train_policy",
     "verify",
     "view_data",
@@ -65,6 +71,7 @@ _HOMES = {
     "data.dataset": ("Dataset", "open_dataset"),
     "demo": ("run_demo",),
     "errors": ("DeftError",),
+    "evaluate.answers": ("evaluate_questions",),
     "evaluate.bench": ("bench",),
     "evaluate.precision": ("fp8_drift",),
     "evaluate.recorded": ("evaluate_data",),
@@ -77,6 +84,8 @@ _HOMES = {
     "serve.server": ("Server",),
     "serve.verify": ("verify",),
     "sim.collect": ("collect",),
+    "synth.job": ("synthesize",),
+    "synth.vqa": ("make_questions",),
     "train.reword": ("reword",),
     "train.trainer": ("train_policy",),
 }

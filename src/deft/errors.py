@@ -1,10 +1,14 @@
-"""The one exception that Deft raises for input it cannot use."""
+"""What Deft raises for input it cannot use."""
 
 from collections.abc import Collection
 
 
 class DeftError(ValueError):
     """Bad input. The message names the value, the cause and, where there is one, the fix."""
+
+
+class BadClip(DeftError):
+    """A fault of one generated clip, which its job survives."""
 
 
 def require(condition: object, message: str) -> None:

@@ -106,7 +106,7 @@ def new_file(path: Path) -> Iterator[Path]:
 def replaced_file(path: Path) -> Iterator[Path]:
     """The same, for a file of Deft's own that a newer one supersedes."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.{path.name}")
+    draft = path.with_name(f".{uuid.uuid4().hex[:8]}.partial.{path.name}")
     try:
         yield draft
         _flush(draft)

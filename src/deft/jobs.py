@@ -40,6 +40,11 @@ def claim(folder: Path, settings: dict[str, Any], name: str = SETTINGS) -> Itera
     except Timeout as error:
         raise DeftError(f"Another process is working in {folder}.") from error
     with lock:
-        for draft in folder.glob(".*.partial"):  # left by a killed process
-            shutil.rmtree(draft)
+        remove_drafts(folder)
         yield
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed process left."""
+    for draft in folder.glob(".*.partial*"):
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink()

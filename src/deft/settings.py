@@ -6,6 +6,7 @@ from typing import Any
 
 from deft.errors import require
 
+UP_TO_ONE = {"least": 0, "below": math.nextafter(1, 2)}
 POSITIVE = {"least": math.ulp(0)}
 SHARE = {"least": 0, "below": 1}
 
@@ -18,5 +19,6 @@ def require_ranges(settings: Any) -> None:
     for spec in fields(settings):
         if isinstance(value := getattr(settings, spec.name), int | float):
             least, below = spec.metadata["least"], spec.metadata["below"]
-            wanted = "positive" if 0 < least < 1 else f"at least {least}" + f" and below {below}" * (below < math.inf)
+            limit = " and at most 1" if below == UP_TO_ONE["below"] else f" and below {below}" * (below < math.inf)
+            wanted = "positive" if 0 < least < 1 else f"at least {least}{limit}"
             require(least <= value < below, f"{spec.name} must be {wanted}, got {value}.")

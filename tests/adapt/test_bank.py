@@ -11,6 +11,7 @@ from deft.adapt.bank import Bank
 from deft.assist.text import embed_sentences
 from deft.models.families import family_of, find_preset
 from deft.nn import lora
+from tests.factories import hub_model
 
 
 def adapter(rank, outputs=6):
@@ -75,5 +76,7 @@ def test_writers_at_once_keep_it_whole_and_the_weaker_twin_goes(tmp_path, monkey
 
 def test_a_real_encoder_finds_the_related_task():
     texts = "open the drawer", "pull the cabinet open", "pour the tea"
-    new, related, other = (embed_sentences("sentence-transformers/all-MiniLM-L6-v2", [text]) for text in texts)
+    new, related, other = (
+        embed_sentences(str(hub_model("sentence-transformers/all-MiniLM-L6-v2")), [text]) for text in texts
+    )
     assert new @ related > 0.5 > new @ other

@@ -37,7 +37,7 @@ def test_advantages_count_the_steps_gained():
 
 def test_corrections_are_positive_and_the_rest_of_a_failure_is_not():
     outcomes = Outcome(True, False, np.zeros(5, bool)), Outcome(False, True, np.array([False, True]))
-    assert recap.is_positive([np.arange(5), np.array([9, -9])], outcomes).tolist() == [0, 0, 0, 1, 1, 0, 1]
+    assert recap.is_positive([np.arange(5), np.array([9, -9])], outcomes, 0.4).tolist() == [0, 0, 0, 1, 1, 0, 1]
 
 
 @pytest.mark.parametrize(

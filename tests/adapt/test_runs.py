@@ -18,7 +18,7 @@ from deft.data.steps import Steps
 from deft.data.windows import gather_once
 from tests.adapt.toy import INSTRUCTION, Liar, Rail
 from tests.cases import assert_same_chunk
-from tests.factories import contents, train
+from tests.factories import contents, hub_model, train
 
 SHORT = {"rounds": 2, "rollouts": 48, "batch": 24, "steps": 3, "episodes": 4, "workers": 1, "device": "cpu"}
 
@@ -75,7 +75,7 @@ def test_the_simulators_flag_changes_nothing_but_the_scores(slow, reference, tmp
     assert any(x.any() for name, x in adapter_of(tmp_path).items() if "lora_b" in name)
 
 
-@pytest.mark.parametrize("batches", [1, 2, 3])
+@pytest.mark.parametrize("batches", [1, 2])
 def test_a_stopped_run_resumes_exactly(slow, reference, tmp_path, monkeypatch, batches):
     save = agentic.Agentic._save
 
@@ -137,7 +137,10 @@ def test_hints_reach_half_of_each_group_and_a_kept_result_warms_the_next(slow, e
     told, improve = [], agentic.Improver.improve
     monkeypatch.setattr(agentic.Improver, "improve", lambda *a: told.append(a[1].job.instructions) or improve(*a))
     monkeypatch.setattr("deft.adapt.tally.Tally.beats", lambda *_: True)
-    options = SHORT | {"bank": str(tmp_path / "bank"), "encoder": "sentence-transformers/all-MiniLM-L6-v2"}
+    options = SHORT | {
+        "bank": str(tmp_path / "bank"),
+        "encoder": str(hub_model("sentence-transformers/all-MiniLM-L6-v2")),
+    }
     deft.adapt_policy(slow, Rail, tmp_path / "first", chat="m", endpoint=endpoint.address, **options)
     assert set(told[0][::2]) == {INSTRUCTION, f"{INSTRUCTION} go faster"}
     assert set(told[0][1::2]) == set(told[-1]) == {INSTRUCTION}

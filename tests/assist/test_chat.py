@@ -12,7 +12,7 @@ from deft.assist.chat import Chat
 from deft.assist.meter import Meter
 from deft.cli import main
 from deft.train.recipe import ask, resolve
-from tests.factories import train
+from tests.factories import hub_model, train
 
 
 def wordings(expanded, simplified):
@@ -55,7 +55,10 @@ def test_a_real_local_model_sees_the_picture_and_keeps_to_the_schema():
     class Seen:
         colour: Literal["red", "green", "blue"]
 
-    chat, blue = Chat("HuggingFaceTB/SmolVLM2-256M-Video-Instruct", None, meter := Meter()), np.uint8([[[0, 0, 255]]])
+    chat, blue = (
+        Chat(str(hub_model("HuggingFaceTB/SmolVLM2-256M-Video-Instruct")), None, meter := Meter()),
+        np.uint8([[[0, 0, 255]]]),
+    )
     for _ in range(2):
         assert chat.ask(
             "Name the colour.", "What colour is this <image>?", Seen, [blue.repeat(8, 0).repeat(8, 1)]

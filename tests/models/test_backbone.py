@@ -9,17 +9,15 @@ import torch
 from torch.nn import functional as F
 from transformers import AutoModel, AutoTokenizer
 
-import deft
-from deft.files import locate
 from deft.models.families import PRETRAINED
 from deft.models.rldx.backbone import Backbone, Prompt
 from deft.models.rldx.config import MotionConfig
 from deft.models.rldx.motion import Motion
 from deft.nn.tower import merge_order
 from deft.nn.weights import fill
-from deft.runtime.checkpoint import HUB_FILES, open_checkpoint
+from deft.runtime.checkpoint import open_checkpoint
 from tests.cases import assert_close
-from tests.factories import randomize, write_qwen
+from tests.factories import hub_model, randomize, write_qwen
 
 START, END, IMAGE = 305, 306, 308
 
@@ -118,10 +116,7 @@ def test_motion_equals_its_definition(group_norm):
 @pytest.mark.parametrize("side", [128, 512])
 @torch.no_grad()
 def test_backbone_equals_smolvlm2_with_its_real_weights(side):
-    try:
-        folder = locate(PRETRAINED["rldx-small"], "model", HUB_FILES)
-    except deft.DeftError as error:
-        pytest.skip(str(error))
+    folder = hub_model(PRETRAINED["rldx-small"])
     theirs, tokenizer = AutoModel.from_pretrained(folder, dtype=torch.float32), AutoTokenizer.from_pretrained(folder)
     del theirs.text_model.layers[15:]
     ours = backbone_of(folder, 1, theirs.text_model.embed_tokens.weight[100:108])

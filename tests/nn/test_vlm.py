@@ -2,19 +2,16 @@
 
 import json
 
-import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer, PaliGemmaConfig, PaliGemmaForConditionalGeneration
 
-import deft
-from deft.files import locate
 from deft.models.families import SMOL
 from deft.nn.tokens import pad_ids
 from deft.nn.tower import cut_patches
 from deft.nn.weights import fill
 from deft.nn.writing import free_text, slots, write
-from deft.runtime.checkpoint import HUB_FILES, open_checkpoint
-from tests.factories import randomize, write_qwen, write_tokenizer
+from deft.runtime.checkpoint import open_checkpoint
+from tests.factories import hub_model, randomize, write_qwen, write_tokenizer
 
 
 def call(function, *args):
@@ -93,10 +90,7 @@ def test_qwen3_vl(tmp_path):
 
 @torch.no_grad()
 def test_smolvlm2_with_its_real_weights():
-    try:
-        folder = locate(SMOL, "model", HUB_FILES)
-    except deft.DeftError as error:
-        pytest.skip(str(error))
+    folder = hub_model(SMOL)
     (vlm, tokenizer), images, question = vlm_of(folder), pictures(1, 128), "What colours are there?"
     picture = f"<fake_token_around_image><global-img>{'<image>' * 4}<fake_token_around_image>"
     ids = AutoTokenizer.from_pretrained(folder)(

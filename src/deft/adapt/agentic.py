@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from deft.adapt import reward
 from deft.adapt.adapter import Adapted, Adapter, blend, save_policy
 from deft.adapt.bank import Bank, new_name
-from deft.adapt.coach import hint_chance
+from deft.adapt.coach import Hints, hint_chance
 from deft.adapt.grpo import Improver, Plans
 from deft.adapt.judge import Judge
 from deft.adapt.practice import LANES, Order, Rollouts, Spread
@@ -32,6 +32,7 @@ from deft.progress import progress
 from deft.runtime.engine import concatenate, join
 
 STATE = "state.safetensors"
+BLANK = {"images": {"": np.zeros((64, 64, 3), np.uint8)}, "instruction": "wait"}
 FIRST_RATE = 1e-6
 SAVING_SHARE = 0.03  # the most of a run's time that goes to saving it
 
@@ -57,6 +58,9 @@ class Agentic:
         self._judge, self._rehearsal = Judge(setup, demonstrations, self._meter), Rehearsal(model, {}, [])
         subgoals = self._judge.subgoals
         self._state = State(Record(setup.task, "grpo", self._judge.name, subgoals, Meter()), [0] * len(subgoals))
+        if hint_chance(self._settings, 0, 0):  # a model that cannot see is refused now, and not mid-run
+            (hints := Hints(self._settings)).ask(BLANK)
+            self._meter.take(hints.meter)
         self._bank, self._next_save = None, 0.0
         if self._settings.bank:
             with self._meter.call(self._settings.encoder):
@@ -80,7 +84,8 @@ class Agentic:
                     report(done + 1 - number * batches, f"{np.mean(tally.finished):.0%} judged finished")
                     self._save(is_due=time.monotonic() > self._next_save or (done + 1) % batches == 0)
             if self._rehearsal.table:
-                steps = self._rehearsal.train(self._adapted, self._start.recipe, self._weights(), self._random(number))
+                recipe = replace(self._start.recipe, state_noise=settings.state_noise)
+                steps = self._rehearsal.train(self._adapted, recipe, self._weights(), self._random(number))
                 with progress(f"{title}: rehearsing", settings.steps) as report:
                     for step, loss in enumerate(steps, 1):
                         report(step, f"loss {loss:.3f}")

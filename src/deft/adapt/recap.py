@@ -4,7 +4,7 @@ The others go unlabelled, as in RLinf. A tiny model did not learn to tell "negat
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -23,7 +23,7 @@ from deft.models.advantage import POSITIVE
 from deft.progress import progress
 from deft.train.trainer import train_policy
 
-POSITIVE_SHARE = 0.4
+BEST_SHARE = 0.4  # of the samples, which come from episodes that are mostly positive
 UNTOLD_SHARE = 0.3
 
 
@@ -34,11 +34,13 @@ def advantages(left: np.ndarray, ahead: int, has_succeeded: bool) -> np.ndarray:
     return ahead * ((left - np.append(left, 0)[then]) / np.maximum(then - now, 1) - 1)
 
 
-def is_positive(gains: Sequence[np.ndarray], outcomes: Sequence[Outcome]) -> np.ndarray:  # -> bool [all steps]
+def is_positive(
+    gains: Sequence[np.ndarray], outcomes: Sequence[Outcome], share: float
+) -> np.ndarray:  # -> bool [all steps]
     """A critic that knows only successes cannot see where a failure went wrong, so none of its steps is trusted."""
     gain, corrected = np.concatenate(gains), np.concatenate([each.corrected for each in outcomes])
     counts = ~np.repeat([each.has_failed for each in outcomes], list(map(len, gains)))
-    return corrected | (counts & (gain >= np.quantile(gain[counts], 1 - POSITIVE_SHARE)))
+    return corrected | (counts & (gain >= np.quantile(gain[counts], 1 - share)))
 
 
 class Trainer:
@@ -62,7 +64,14 @@ class Trainer:
                 np.split(load_file(path)["positive"], np.cumsum([len(e) for d in datasets for e in d.episodes]))
             )
         told = [replace(dataset, episodes=list(_told(dataset.episodes, each))) for dataset in datasets]
-        recipe = replace(self._start.recipe, holdout=0, skip_bad=True, weights=(), paraphrases={}, trim_idle=False)
+        best = _only(told, lambda episode: np.mean([text.endswith(POSITIVE) for text in episode.instructions]) > 0.4)
+        weights = [
+            share * len(d) / sum(map(len, some))
+            for some, share in ((told, 1 - BEST_SHARE), (best, BEST_SHARE))
+            for d in some
+        ]
+        recipe = replace(self._start.recipe, holdout=0, skip_bad=True, paraphrases={}, trim_idle=False)
+        recipe, told = replace(recipe, weights=tuple(weights)), told + best
         return train_policy(
             self._start.checkpoint, told, folder / "policy", device=self._start.device, **asdict(recipe)
         )
@@ -76,13 +85,15 @@ class Trainer:
                 gains.append(advantages(critic.steps_left(episode), start.horizon, own.has_succeeded))
                 report(len(gains))
         is_told = np.random.default_rng(start.settings.seed).random(sum(map(len, gains))) >= UNTOLD_SHARE
-        return is_positive(gains, outcomes) & is_told
+        return is_positive(gains, outcomes, start.settings.positive_share) & is_told
 
 
 def _successes(datasets: Sequence[Dataset]) -> list[Dataset]:
-    kept = (
-        replace(d, episodes=[episode for episode in d.episodes if outcome(episode).has_succeeded]) for d in datasets
-    )
+    return _only(datasets, lambda episode: outcome(episode).has_succeeded)
+
+
+def _only(datasets: Sequence[Dataset], is_kept: Callable[[Episode], object]) -> list[Dataset]:
+    kept = (replace(dataset, episodes=list(filter(is_kept, dataset.episodes))) for dataset in datasets)
     return [dataset for dataset in kept if dataset.episodes]
 
 

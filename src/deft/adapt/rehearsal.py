@@ -25,6 +25,7 @@ from deft.train.recipe import Recipe
 
 MOST_MOMENTS = 50_000
 MOST_BYTES = 2e9
+LOOSE_TABLES = 64
 MOST_DEMONSTRATIONS = 200
 DEMONSTRATED = 3.0  # the weight of a demonstration, beside a rollout's 1
 KINDS = ("images", "state", "action", "physics")
@@ -59,10 +60,7 @@ class Rehearsal:
 
     @property
     def table(self) -> Table:
-        if len(self._tables) > 1:
-            table = {name: np.concatenate([each[name] for each in self._tables]) for name in self._tables[0]}
-            most = min(MOST_MOMENTS, int(MOST_BYTES / sum(column[0].nbytes for column in table.values())))
-            self._tables = [{name: column[-most:] for name, column in table.items()}]
+        self._gather()
         return self._tables[0] if self._tables else {}
 
     def add(self, table: Table, left: np.ndarray, subgoals: np.ndarray, weight: float, texts: Sequence[Any]) -> None:
@@ -70,6 +68,8 @@ class Rehearsal:
         numbers = np.array([[self._number(text or "") for text in pair] for pair in texts])
         more = {"left": left, "subgoal": subgoals, "weight": np.full(len(left), weight), "texts": numbers}
         self._tables.append({name: column[left > 0] for name, column in (table | more).items()})
+        if len(self._tables) > LOOSE_TABLES:
+            self._gather()
 
     def add_demonstrations(self, episodes: Sequence[Episode], stride: int, subgoals: int) -> None:
         """They have no subtasks in the policy's own words, so one that writes them goes without."""
@@ -102,6 +102,12 @@ class Rehearsal:
             require(math.isfinite(total + optimizer.clip()), "Rehearsing gave a loss that is not finite.")
             optimizer.step(recipe.rate(step / recipe.steps), step)
             yield total
+
+    def _gather(self) -> None:
+        if len(self._tables) > 1:
+            table = {name: np.concatenate([each[name] for each in self._tables]) for name in self._tables[0]}
+            most = min(MOST_MOMENTS, int(MOST_BYTES / sum(column[0].nbytes for column in table.values())))
+            self._tables = [{name: column[-most:] for name, column in table.items()}]
 
     def _number(self, text: str) -> int:
         if text not in self.texts:

@@ -4,11 +4,11 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from deft.errors import require, require_line
-from deft.settings import POSITIVE, require_ranges, setting
+from deft.settings import POSITIVE, SHARE, UP_TO_ONE, require_ranges, setting
 
 MAX_SUBGOALS = 12
 MAX_CHARACTERS = 200
-FOR_RECAP = ("value_model", "value_steps")
+FOR_RECAP = ("positive_share", "value_model", "value_steps")
 FOR_BOTH = (
     "method",
     "seed",
@@ -28,7 +28,7 @@ FOR_BOTH = (
 class Settings:
     method: Literal["grpo", "recap"] = setting("grpo", "Agentic-VLA's GRPO, or RECAP's advantage-conditioned training.")
     seed: int = setting(0, "Decides the start states and all noise.")
-    rounds: int = setting(5, "Each makes rollouts, and then trains on what has been kept of all so far.", 1)
+    rounds: int = setting(3, "Each makes rollouts, and then trains on what has been kept of all so far.", 1)
     rollouts: int = setting(1024, "In a round.", 1)
     steps: int = setting(1200, "Of training, in a round.", 1)
     episodes: int = setting(100, "Held-out rollouts that decide whether the result is kept.", 2)
@@ -44,8 +44,9 @@ class Settings:
     rank: int | None = setting(None, "Of the adapters. By default 16, or 64 in a tiny model.", 1, 257)
     micro_batch: int | None = setting(None, "The most samples that the device takes at once.", 1)
     noise: float | None = setting(None, "Of Flow-SDE. By default 0.5 on deltas, or else 0.1.", **POSITIVE)
+    state_noise: float = setting(0.2, "On the scaled state in rehearsal, or the policy would only repeat its errors.")
     temperature: float = setting(1.2, "Of a token policy's draws.", **POSITIVE)
-    discount: float = setting(0.8, "Of the reward, from one plan to the next.", 0, 1.0001)
+    discount: float = setting(0.8, "Of the reward, from one plan to the next.", **UP_TO_ONE)
     subgoals: tuple[str, ...] = setting((), "In order. By default from --chat, or else four unnamed ones.")
     chat: str | None = setting(None, "A vision-language model for sub-goals and hints: a folder or a Hub id.")
     endpoint: str | None = setting(None, "Ask for --chat at this OpenAI-compatible address, such as http://host/v1.")
@@ -56,6 +57,7 @@ class Settings:
         (), "For ablations. Without similarity, the bank's entries are drawn at random."
     )
 
+    positive_share: float = setting(0.2, "Of the frames, which RECAP labels as better than usual.", **SHARE)
     value_model: str = setting("rt2-tiny", "RECAP's critic: rt2-tiny, or a vision-language model's folder or Hub id.")
     value_steps: int = setting(1000, "Of training that critic in each round.", 1)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from deft.cli import adapt, bench, collect, data, demo, evaluate, serve, share, train, verify
+from deft.cli import adapt, bench, collect, data, demo, evaluate, serve, share, synth, train, verify
 from deft.errors import DeftError
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
@@ -19,6 +19,8 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "train": train.main,
     "eval": evaluate.main,
     "adapt": adapt.main,
+    "synth": synth.main,
+    "synth vqa": synth.vqa,
     "serve": serve.main,
     "verify": verify.main,
     "bench": bench.main,

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import deft
-from deft.cli.output import print_json, print_scores, print_table
+from deft.cli.output import print_answers, print_json, print_scores, print_table
 from deft.errors import require
 
 PROVENANCE = {
@@ -20,6 +20,7 @@ def main(
     /,
     task: str | None = None,
     data: str | None = None,
+    questions: Path | None = None,
     episodes: int | None = None,
     seed: int = 0,
     replan: int | None = None,
@@ -39,6 +40,7 @@ def main(
         checkpoint: A checkpoint, a run's folder or a Hub id. With --task, also a server: ws://host:port.
         task: pick-place, faucet-open, faucet-close, skills/<task>, metaworld/<task> or libero/<suite>.
         data: A LeRobot dataset. Episodes that the policy was trained on are left out, unless there are no others.
+        questions: A JSON Lines file of pictures, questions and answers, for a pi or an RT-2.
         episodes: By default 50 of a task, or all of a recording.
         seed: Decides the start states and the noise.
         replan: Steps between plans on a task. By default 5 for LIBERO, 4 for skills, and otherwise half a chunk.
@@ -52,9 +54,13 @@ def main(
         dtype: float32, bfloat16 or fp8.
         json: Print one JSON object.
     """
-    require((task is None) != (data is None), "Give either --task or --data.")
+    require([task, data, questions].count(None) == 2, "Give either --task or --data, or else --questions.")
     is_plain = (replan, delay, no_rtc, workers, out) == (None, 0, False, 1, None)
     require(task or is_plain, "--replan, --delay, --no-rtc, --workers and --out go with --task.")
+    if questions:
+        answers = deft.evaluate_questions(deft.load(checkpoint, robot=robot, device=device, dtype=dtype), questions)
+        print_json(answers) if json else print_answers(answers)
+        return
     if task is not None:
         policy = checkpoint if "://" in checkpoint else deft.load(checkpoint, robot=robot, device=device, dtype=dtype)
         with contextlib.redirect_stdout(sys.stderr):  # LIBERO prints, which would spoil the JSON

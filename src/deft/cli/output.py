@@ -34,3 +34,11 @@ def print_scores(scores: Iterable[Any]) -> None:
             for score in scores
         ],
     )
+
+
+def print_answers(score: Any) -> None:
+    rows = [
+        (kind, f"{each.accuracy:.0%} of {each.questions}", "{:.0%} to {:.0%}".format(*each.interval))
+        for kind, each in (*score.kinds.items(), ("all", score))
+    ]
+    print_table(["Questions", "Right", "95% interval"], rows)

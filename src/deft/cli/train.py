@@ -23,7 +23,8 @@ def main(
 
     Args:
         model: A preset, such as rldx-tiny, rldx-2b, pi05-tiny or rt2-small; or the folder or Hub id of a checkpoint or
-            of a vision-language model. rt2:, oft:, pi0:, pi05: or pi0-fast: before the latter chooses that family.
+            of a vision-language model. rldx:, rt2:, oft:, pi0:, pi05: or pi0-fast: before the latter chooses that
+            family; before an RT-2, it takes that one's backbone.
         data: LeRobot datasets: folders or Hub ids.
         out: The run's folder.
         settings: These override the recipe.

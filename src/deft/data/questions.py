@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import cv2
@@ -23,6 +23,8 @@ class Question:
     """A path inside the file's folder."""
     question: str
     answer: str | int
+    kind: str = field(default="", repr=False)
+    """Scores are also given for each. It is no part of a run's digest."""
 
 
 class Questions:
@@ -48,6 +50,10 @@ class Questions:
     def texts(self) -> list[str]:
         return [text for entry in self._entries for text in (entry.question, str(entry.answer))]
 
+    @property
+    def kinds(self) -> list[str]:
+        return [entry.kind for entry in self._entries]
+
     def shuffled(self, seed: int, position: int, count: int) -> np.ndarray:
         """`count` rows from `position` on, in an order that has each once an epoch."""
         places = (divmod(place, len(self)) for place in range(position, position + count))
@@ -69,7 +75,9 @@ class Questions:
         image = Path(entry.image.replace("\\", "/"))
         require(not image.is_absolute() and ".." not in image.parts, f"{where}: {entry.image} is outside its folder.")
         require((self.path.parent / image).is_file(), f"{where}: there is no picture {self.path.parent / image}.")
-        return Question(image.as_posix(), entry.question.strip(), str(entry.answer).strip())
+        return Question(
+            image.as_posix(), entry.question.strip(), str(entry.answer).strip(), str(content.get("kind") or "")
+        )
 
     def _picture(self, entry: Question) -> np.ndarray:
         path = self.path.parent / entry.image

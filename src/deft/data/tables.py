@@ -42,6 +42,9 @@ class Rows:
         require(len(found) == self.length > 0, f"{holds}, but the episode list says {self.length}.")
         return found
 
+    def columns(self) -> list[str]:
+        return self.tables.footer(self.file)[0].schema.to_arrow_schema().names
+
     def numeric_columns(self) -> list[str]:
         with _open(self.file, self.tables.footer(self.file)[0]) as file:
             return [field.name for field in file.schema_arrow if _is_numeric(field.type)]

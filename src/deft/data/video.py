@@ -1,8 +1,9 @@
 """Decoding and encoding video with PyAV, whose wheel brings AV1, H.264 and HEVC."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -68,12 +69,13 @@ class Clip:
         return round((end - self.start) * stream.guessed_rate)
 
 
-def write_video(path: Path, frames: Sequence[np.ndarray], fps: int) -> None:
-    """H.264, which every browser plays."""
+def write_video(path: Path, frames: Iterable[np.ndarray], fps: float, quality: int = 23) -> None:
+    """H.264, which every browser plays. A lower `quality` is better."""
     with av.open(path, "w", options={"movflags": "faststart"}) as container:
-        stream = container.add_stream("libx264", fps, {"preset": "veryfast", "crf": "23"})
-        codec = stream.codec_context
-        codec.height, codec.width, codec.pix_fmt = *frames[0].shape[:2], "yuv420p"
+        options = {"preset": "veryfast", "crf": str(quality), "g": str(SEEK_FROM)}
+        stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         for frame in frames:
+            if not (codec := stream.codec_context).is_open:
+                codec.height, codec.width, codec.pix_fmt = *frame.shape[:2], "yuv420p"
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode(None))

@@ -1,7 +1,8 @@
-"""Writing LeRobot v3.0 datasets, with pictures stored losslessly in the tables."""
+"""Writing LeRobot v3.0 datasets, with pictures stored losslessly in the tables, or as given videos."""
 
 import json
-from collections.abc import Iterable, Sequence
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from deft.robot.robot import ActionGroup, Group, Robot
 from deft.robot.scaling import Signals
 
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
+VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 FILES_PER_CHUNK = 1000
 FILE_MEGABYTES = 100
 COUNTERS = ("frame_index", "episode_index", "index", "task_index")
@@ -37,7 +39,7 @@ class Recording:
 
     instruction: str | Sequence[str]
     """For all steps, or for each."""
-    images: Signals  # uint8 [T, h, w, 3]
+    images: Mapping[str, Any]  # uint8 [T, h, w, 3], or the `Path` of an H.264 video of the episode
     state: Signals  # [T, d]
     action: Signals
     physics: Signals = field(default_factory=dict)
@@ -68,15 +70,31 @@ def write_dataset(folder: Path, robot: Robot, recordings: Iterable[Recording]) -
                 | {"dataset_from_index": frames, "dataset_to_index": (frames := frames + len(table))}
                 | {f"data/{name}": number for name, number in _place(files).items()}
                 | {f"meta/episodes/{name}": number for name, number in _place(0).items()}
+                | _copy_videos(root, recording, len(entries), len(table) / (robot.fps or 1))
             )
         require(entries, "There are no episodes to write.")
         _write(root / DATA_PATH.format(**_place(files)), pending)
         _write(root / "meta/episodes/chunk-000/file-000.parquet", [pa.Table.from_pylist(entries)])
         task_table = pa.table({"task_index": list(tasks.values()), "task": list(tasks)})
         _write(root / "meta/tasks.parquet", [task_table.replace_schema_metadata({"pandas": json.dumps(PANDAS_INDEX)})])
-        write_json(root / "meta/info.json", _info(robot, len(entries), frames, len(tasks), others))
+        write_json(root / "meta/info.json", _info(robot, len(entries), frames, len(tasks), others, _videos(recording)))
         write_json(root / "meta/modality.json", _modality(robot))
         write_json(root / "meta/stats.json", _statistics(numbers))
+
+
+def _videos(recording: Recording) -> dict[str, Path]:
+    return {f"observation.images.{name}": path for name, path in recording.images.items() if isinstance(path, Path)}
+
+
+def _copy_videos(root: Path, recording: Recording, episode: int, seconds: float) -> dict[str, float]:
+    """Returns their part of the episode's entry."""
+    entry: dict[str, float] = {}
+    for key, path in _videos(recording).items():
+        (copy := root / VIDEO_PATH.format(video_key=key, **_place(episode))).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, copy)
+        facts = {**_place(episode), "from_timestamp": 0.0, "to_timestamp": seconds}
+        entry |= {f"videos/{key}/{name}": value for name, value in facts.items()}
+    return entry
 
 
 def _place(file: int) -> dict[str, int]:
@@ -107,7 +125,7 @@ def _others(recording: Recording) -> dict[str, np.ndarray]:
 def _table(robot: Robot, recording: Recording, episode: int, first: int, tasks: list[int]) -> pa.Table:
     columns = {name: _nested(values) for name, values in _vectors(robot, recording).items()}
     steps = np.arange(len(columns["action"]))
-    for name in robot.camera_names:
+    for name in (name for name in robot.camera_names if not isinstance(recording.images[name], Path)):
         encoded = [{"bytes": cv2.imencode(".png", image[..., ::-1])[1].tobytes()} for image in recording.images[name]]
         columns[f"observation.images.{name}"] = pa.array(
             encoded, pa.struct({"bytes": pa.binary(), "path": pa.string()})
@@ -131,7 +149,9 @@ def _feature(values: np.ndarray) -> dict[str, Any]:
     return {"dtype": kind, "shape": list(values.shape[1:]) if values.size > len(values) else [1], "names": None}
 
 
-def _info(robot: Robot, episodes: int, frames: int, tasks: int, others: dict[str, Any]) -> dict[str, Any]:
+def _info(
+    robot: Robot, episodes: int, frames: int, tasks: int, others: dict[str, Any], videos: Mapping[str, Path]
+) -> dict[str, Any]:
     def vector(groups: tuple[Group, ...]) -> dict[str, Any]:
         names = [label for g in groups for label in g.labels or (f"{g.name}_{i}" for i in range(g.width))]
         return {"dtype": "float32", "shape": [len(names)], "names": names}
@@ -139,7 +159,8 @@ def _info(robot: Robot, episodes: int, frames: int, tasks: int, others: dict[str
     features = {"observation.state": vector(robot.state), "action": vector(robot.action)}
     for camera in robot.cameras:
         shape, axes = [*(camera.size or ()), 3], ["height", "width", "channels"]
-        features[f"observation.images.{camera.name}"] = {"dtype": "image", "shape": shape, "names": axes}
+        key = f"observation.images.{camera.name}"
+        features[key] = {"dtype": "video" if key in videos else "image", "shape": shape, "names": axes}
     for name in ("timestamp", *COUNTERS):
         features[name] = {"dtype": "int64" if name in COUNTERS else "float32", "shape": [1], "names": None}
     return {
@@ -153,7 +174,7 @@ def _info(robot: Robot, episodes: int, frames: int, tasks: int, others: dict[str
         "data_files_size_in_mb": FILE_MEGABYTES,
         "splits": {"train": f"0:{episodes}"},
         "data_path": DATA_PATH,
-        "video_path": None,
+        "video_path": VIDEO_PATH if videos else None,
         "features": features | others,
     }
 

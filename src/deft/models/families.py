@@ -36,6 +36,10 @@ def find_preset(name: str | Path) -> Any:
     return None
 
 
+def family_on(prefix: str) -> Family[Any]:
+    return next(family for family in FAMILIES.values() if prefix in family.on_vlm)
+
+
 def split_prefix(source: str | Path) -> tuple[str | None, str | Path]:
     """`rt2:owner/name` asks for an RT-2 on that vision-language model."""
     source = PRETRAINED.get(str(source), source)
@@ -49,7 +53,7 @@ def open_foreign(folder: Path, source: str | Path, prefix: str | None, or_vlm: b
     kind = settings.get("model_type") or settings.get("type")
     if kind in KINDS:
         require(or_vlm, f"{source} is a vision-language model, not a policy. `deft train --model` can start from it.")
-        family = next(family for family in FAMILIES.values() if (prefix or "rldx") in family.on_vlm)
+        family = family_on(prefix or "rldx")
         hub_id = None if Path(source).expanduser().is_dir() else str(source).partition("@")[0]
         return StoredVLM(folder, hub_id, family, family.on_vlm[prefix or "rldx"])
     if kind in ("RLDX-1", "RLDX-1.1"):

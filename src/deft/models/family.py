@@ -50,8 +50,8 @@ class Family(ABC, Generic[C]):
     fresh: ClassVar[Mapping[str, float]] = {}
     added: ClassVar[Mapping[str, float]] = {}
     """Deviations of first values, by a pattern of names: in a model from random weights, and added to a trained one."""
-    on_vlm: ClassVar[Mapping[str, Callable[[VLMConfig, dict[str, int]], Any]]] = {}
-    """Configs made from a pretrained vision-language model and its special tokens, by their prefix in `--model`."""
+    on_vlm: ClassVar[Mapping[str, Callable[[VLMConfig], Any]]] = {}
+    """Configs made from a pretrained vision-language model, by their prefix in `--model`."""
 
     @abstractmethod
     def network(self, config: C, robots: int) -> nn.Module: ...

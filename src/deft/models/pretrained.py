@@ -22,7 +22,7 @@ class StoredVLM(Stored):
     provides = r"backbone\.(tower|decoder|words|head)"
 
     def __init__(
-        self, folder: Path, hub_id: str | None, family: Family[Any], build: Callable[[VLMConfig, dict[str, int]], Any]
+        self, folder: Path, hub_id: str | None, family: Family[Any], build: Callable[[VLMConfig], Any]
     ) -> None:
         """`build` makes the policy's config."""
         self.folder, self.files, settings = folder, TensorFiles(folder), read_json(folder / "config.json")
@@ -32,7 +32,7 @@ class StoredVLM(Stored):
         with reading(f"the config of {folder}"):
             hub.require_unit_pixels(read_json(folder / "preprocessor_config.json"), folder)
             self._whole = _describe(settings, self.tokenizer, special, "lm_head.weight" not in self.files)
-            self._config = build(self._whole, special)
+            self._config = build(self._whole)
         kept = getattr(self._config, "vlm", self._config).decoder.depth
         upper = "|".join(map(str, range(kept, self._whole.decoder.depth)))
         self.unused = rf"lm_head|_model\.layers\.({upper})\."

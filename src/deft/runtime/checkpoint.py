@@ -20,6 +20,7 @@ from deft.nn.tokens import read_tokenizer
 from deft.nn.weights import TensorFiles
 from deft.robot.robot import Robot
 from deft.robot.scaling import Scaling
+from deft.runtime.backbone import Backbone
 
 FORMAT_VERSION = 1
 MANIFEST = "deft.json"
@@ -125,7 +126,8 @@ def open_checkpoint(source: str | Path, or_vlm: bool = False) -> Stored:
         saved = run_checkpoints(folder) or run_checkpoints(folder / "policy")  # the demo keeps its run there
         require(saved, f"{source} holds no checkpoint: there is no {MANIFEST}, config.json or checkpoint folder in it.")
         stored = Checkpoint(saved[-1])
-    require(
-        not prefix or isinstance(stored, StoredVLM), f"{source} is already a policy. Leave out {prefix}: before it."
-    )
+    if prefix and not isinstance(stored, StoredVLM):
+        is_plain = or_vlm and stored.family.name == "rt2" and stored.config(None).head == "serial"
+        require(is_plain, f"{source} is already a policy. Leave out {prefix}: before it.")
+        return Backbone(stored, prefix)
     return stored

@@ -84,11 +84,15 @@ class Policy:
 
     def ask(self, picture: np.ndarray, question: str) -> str:
         """The answer of a pi or an RT-2 to a question about a uint8 [h, w, 3] picture."""
+        require(isinstance(question, str), f"The question should be a string, got {question!r:.60}.")
+        rule = self.model.config.images
+        return self.answer(rule.apply(check_picture(picture, rule))[None], [question])[0]
+
+    def answer(self, pixels: np.ndarray, questions: Sequence[str]) -> list[str]:
+        """`ask` for a batch, whose pictures [B, h, w, 3] are already of the model's size."""
         if not isinstance(self.model, Talker):
             raise DeftError("This policy has no language model that writes, so it cannot answer.")
-        require(isinstance(question, str), f"The question should be a string, got {question!r:.60}.")
-        pixels = self.model.config.images.apply(check_picture(picture, self.model.config.images))
-        return self.model.answer(self._engine.run, torch.tensor(pixels)[None, None], [question])[0]
+        return self.model.answer(self._engine.run, torch.tensor(pixels)[:, None], questions)
 
 
 def load(

@@ -77,7 +77,7 @@ class Feed:
         pictures = torch.from_numpy(random.uniform(-1, 1, (total, DRAWS))).float()
         wording, jitter = random.random(total), random.normal(0, recipe.state_noise, (total, config.state_width))
         pieces, size = [], total // self._pieces
-        for first in range(0, total, size):
+        for first in range(0, total * (recipe.question_share < 1), size):
             i = int(
                 np.argmin(
                     [(taken + size / 2) / part.weight for taken, part in zip(positions, self._parts, strict=True)]
@@ -102,7 +102,7 @@ class Feed:
         recipe, team, questions, model = self._recipe, self._team, self._questions, self._models[0]
         if not questions or not recipe.question_share or not isinstance(model, Talker):
             return []
-        each = max(1, round(recipe.batch_size * recipe.question_share / (1 - recipe.question_share) / team.size))
+        each = max(1, round(recipe.batch_size * recipe.question_share / (1 - recipe.question_share or 1) / team.size))
         own = questions.shuffled(recipe.seed, (step * team.size + team.rank) * each, each)
         return [
             Piece(

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from deft.errors import require, require_choice
 from deft.files import parse, read_toml
-from deft.settings import POSITIVE, SHARE, require_ranges, setting
+from deft.settings import POSITIVE, SHARE, UP_TO_ONE, require_ranges, setting
 
 RECIPES = ("small", "finetune", "lora", "midtrain", "pretrain", "pi05-pretrain", "pi05-posttrain", "rdt")
 MAY_CHANGE = ("micro_batch", "activation_checkpointing", "cache_gb", "log")  # when a run resumes
@@ -70,7 +70,9 @@ class Recipe:
     questions: str | None = setting(
         None, "A JSON Lines file of pictures, questions and answers, to learn beside the robot."
     )
-    question_share: float = setting(0.5, "Their share of all samples. They come on top of the batch size.", **SHARE)
+    question_share: float = setting(
+        0.5, "Their share of all samples, on top of the batch size. At 1 they are the batch.", **UP_TO_ONE
+    )
     holdout: float = setting(0.1, "The share of episodes kept back to score the policy.", **SHARE)
     trim_idle: bool = setting(True, "Skip the pause before an episode's first motion.")
     skip_bad: bool = setting(False, "Go on without the episodes in which the data check finds errors.")
@@ -90,6 +92,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         require_ranges(self)
+        require(self.questions or self.question_share < 1, "A question_share of 1 needs questions.")
         require(all(0 < weight < math.inf for weight in self.weights), f"Weights must be positive, got {self.weights}.")
 
     def model_settings(self) -> dict[str, Any]:

@@ -48,7 +48,7 @@ def pictures(tower: TowerConfig) -> SquareRule:
     return SquareRule(tower.position_grid * tower.patch, fill=0, filter="linear")
 
 
-def _on_vlm(kind: str, vlm: VLMConfig, special: object = None) -> PiConfig:
+def _on_vlm(kind: str, vlm: VLMConfig) -> PiConfig:
     require(not vlm.causal, f"{kind} is built on a PaliGemma. For other backbones, try rt2: or oft:.")
     vlm = replace(vlm, template=replace(vlm.template, after_prompt=()))
     expert = None if kind == "pi0-fast" else expert_for(vlm.decoder, kind == "pi05")

@@ -12,7 +12,6 @@ from deft.models.rldx import network
 from deft.models.rldx.config import ActionConfig, PromptConfig, RLDXConfig
 from deft.models.rldx.model import RLDXModel, formalize
 from deft.models.rldx.presets import MARKERS, PRESETS, with_horizon, with_modules, with_pictures
-from deft.models.rldx.released.config import qwen_prompt
 from deft.models.rldx.released.export import has_released_form
 from deft.nn.tokens import fit_tokenizer
 from deft.nn.vlm import VLMConfig
@@ -21,17 +20,17 @@ from deft.robot.robot import Robot
 from deft.robot.scaling import Scaling
 
 
-def _on_vlm(vlm: VLMConfig, special: dict[str, int]) -> RLDXConfig:
+def _on_vlm(vlm: VLMConfig) -> RLDXConfig:
     """The action model is the released one for a decoder 4096 wide, and in proportion for others."""
     tower, decoder = vlm.tower, replace(vlm.decoder, depth=max(vlm.decoder.depth // 2, 1))
     require(vlm.causal, "RLDX needs a causal model: Qwen3-VL or SmolVLM. For a PaliGemma, try --model pi05:<its name>.")
     heads = min(24, max(6, 24 * decoder.width // 4096))
     action = ActionConfig(heads, output_width=1024 * heads // 24, robot_width=1024 * heads // 24)
+    template = vlm.template
+    turn, image = (template.first[0], template.end), (template.image_start[-1], template.image_end[0])
     if tower.form == "qwen":
-        return RLDXConfig(tower, decoder, qwen_prompt(vlm.vocabulary, special), action=action)
+        return RLDXConfig(tower, decoder, PromptConfig(vlm.vocabulary, turn, image), action=action)
     # One frame at the size that SmolVLM was pretrained on, which is as costly as four of Qwen's.
-    turn = special["<|im_start|>"], special["<end_of_utterance>"]
-    image = special["<global-img>"], special["<fake_token_around_image>"]
     prompt = PromptConfig(vlm.vocabulary, turn, image, header="User: ")
     images = ImageRule((tower.position_grid * tower.patch) ** 2, tower.merge * tower.patch, min_area=0)
     return RLDXConfig(tower, decoder, prompt, images, action, cognition_tokens=16, frames=1)

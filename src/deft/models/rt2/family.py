@@ -31,12 +31,12 @@ OPENVLA = VLMConfig(
 )
 
 
-def _rt2(vlm: VLMConfig, special: object = None) -> RT2Config:
+def _rt2(vlm: VLMConfig) -> RT2Config:
     """With pictures of the size that the tower knows. Qwen's takes any."""
     return RT2Config(vlm, SquareRule(256 if vlm.tower.form == "qwen" else vlm.tower.position_grid * vlm.tower.patch))
 
 
-def _oft(vlm: VLMConfig, special: object = None) -> RT2Config:
+def _oft(vlm: VLMConfig) -> RT2Config:
     return replace(_rt2(replace(vlm, causal=False)), head="l1", horizon=8, has_state=True)
 
 

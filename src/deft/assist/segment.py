@@ -1,0 +1,35 @@
+"""Masks from Segment Anything, kept in Deft's cache."""
+
+import functools
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from deft.assist.local import load_frozen, load_pretrained
+from deft.extras import import_extra
+from deft.files import cache_folder, reading, replaced_file
+
+SAM = "facebook/sam-vit-base"
+
+
+def segment(picture: np.ndarray, points: np.ndarray, name: str = SAM) -> np.ndarray:
+    """uint8 [h, w, 3], and [N, 2] as column and row -> bool [N, h, w]: the best mask around each point."""
+    key = hashlib.sha256(repr((name, picture.shape, points.tolist())).encode() + picture.tobytes()).hexdigest()
+    if not (path := cache_folder() / "masks" / f"{key}.npz").exists():
+        processor, model = _load(name)
+        inputs = processor(picture, input_points=[points[:, None].tolist()], return_tensors="pt")
+        found = model(**inputs.to(model.dtype).to(model.device))
+        best = found.pred_masks[0, torch.arange(len(points)), found.iou_scores[0].argmax(1)][None, :, None].float()
+        (masks,) = processor.post_process_masks(best.cpu(), inputs["original_sizes"], inputs["reshaped_input_sizes"])
+        with replaced_file(path) as draft:
+            np.savez_compressed(draft, masks=masks[:, 0].numpy())
+    with reading(path), np.load(path) as kept:
+        return kept["masks"]
+
+
+@functools.lru_cache(1)
+def _load(name: str) -> tuple[Any, Any]:
+    library = import_extra("transformers", "synth")
+    return load_pretrained(library.SamProcessor, name), load_frozen(library.SamModel, name)

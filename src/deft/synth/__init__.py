@@ -1,0 +1,1 @@
+"""More data from few demonstrations."""
