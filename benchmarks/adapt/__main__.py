@@ -25,7 +25,7 @@ EPISODES = 100
 TINY = {"picture_side": 32, "holdout": 0, "state_noise": 0.2}  # as in rehearsal, so that no gain comes from that
 STARTS = {  # task, demonstrations, training steps
     "hand": ("skills/hand", 60, 900),
-    "handover": ("skills/handover", 12, 600),
+    "handover": ("skills/handover", 20, 600),
     "push": ("metaworld/push", 25, 800),
     "mixed": ("skills/hand", 150, 1500),
 }

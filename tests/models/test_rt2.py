@@ -210,6 +210,7 @@ def test_a_pretrained_backbone_gives_up_its_rarest_tokens(named_data, tmp_path):
     ("line", "cause"),
     [
         ("{", "line 3"),
+        ('{"image": "red.png", "question": "?", "answer": " "}', "line 3: the question or the answer is empty"),
         ('{"image": "red.png", "question": "?"}', "line 3 has no entry 'answer'"),
         ('{"image": "green.png", "question": "?", "answer": "!"}', "line 3: there is no picture"),
         ('{"image": "../qa/red.png", "question": "?", "answer": "!"}', "outside its folder"),

@@ -72,6 +72,7 @@ class Questions:
         with reading(where):
             content = {key.lower(): value for key, value in json.loads(line).items()}
             entry = parse(Question, {key: content[key] for key in ("image", "question", "answer")}, where)
+        require(entry.question.strip() and str(entry.answer).strip(), f"{where}: the question or the answer is empty.")
         image = Path(entry.image.replace("\\", "/"))
         require(not image.is_absolute() and ".." not in image.parts, f"{where}: {entry.image} is outside its folder.")
         require((self.path.parent / image).is_file(), f"{where}: there is no picture {self.path.parent / image}.")
