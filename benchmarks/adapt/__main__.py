@@ -22,12 +22,13 @@ from deft.files import read_json, write_json
 from deft.sim.collect import demonstrate
 
 EPISODES = 100
-TINY = {"picture_side": 32, "holdout": 0, "state_noise": 0.2}  # as in rehearsal, so that no gain comes from that
-STARTS = {  # task, demonstrations, training steps
-    "hand": ("skills/hand", 60, 900),
-    "handover": ("skills/handover", 20, 600),
-    "push": ("metaworld/push", 25, 800),
-    "mixed": ("skills/hand", 150, 1500),
+TINY = {"picture_side": 32, "holdout": 0, "state_noise": 0.2}
+PLAIN = TINY | {"state_noise": 0, "shift": 0, "learning_rate": 2e-3}
+STARTS = {  # task, demonstrations, recipe
+    "hand": ("skills/hand", 60, TINY | {"steps": 900}),
+    "handover": ("skills/handover", 20, PLAIN | {"steps": 600}),
+    "push": ("metaworld/push", 25, TINY | {"steps": 800}),
+    "mixed": ("skills/hand", 150, TINY | {"steps": 1500}),
 }
 SHORT = {"rounds": 1}
 SUBGOALS = ["reach the ball", "grasp it", "carry it to the tray", "let go"]
@@ -35,8 +36,8 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "hand": ("hand", {}),
     "hand-1": ("hand", SHORT | {"seed": 1}),
     "hand-2": ("hand", SHORT | {"seed": 2}),
-    "handover": ("handover", {}),
-    "push": ("push", {"rollouts": 512}),
+    "handover": ("handover", {"rounds": 2}),
+    "push": ("push", {"rollouts": 512, "rounds": 2}),
     "sparse": ("hand", {"critic": "truth", "without": ["rehearsal"], "group": 8}),
     "no-rehearsal": ("hand", SHORT | {"without": ["rehearsal"]}),
     "no-gradient": ("hand", SHORT | {"without": ["gradient"]}),
@@ -51,12 +52,12 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
 
 
 def start_of(root: Path, name: str) -> Path:
-    (task, count, steps), data = STARTS[name], root / "data" / name
+    (task, count, recipe), data = STARTS[name], root / "data" / name
     with FileLock(root / f"{name}.lock"):
         if not data.exists():
             with Dawdler(task) if name == "mixed" else open_any(task) as simulator:
                 write_dataset(data, simulator.robot, (demonstrate(simulator, 0, i) for i in range(count)))
-        return deft.train_policy("rldx-tiny", data, root / "starts" / name, steps=steps, **TINY)
+        return deft.train_policy("rldx-tiny", data, root / "starts" / name, **recipe)
 
 
 def score(checkpoint: Path, task: str) -> dict[str, Any]:

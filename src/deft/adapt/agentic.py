@@ -4,7 +4,7 @@ import json
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -84,8 +84,7 @@ class Agentic:
                     report(done + 1 - number * batches, f"{np.mean(tally.finished):.0%} judged finished")
                     self._save(is_due=time.monotonic() > self._next_save or (done + 1) % batches == 0)
             if self._rehearsal.table:
-                recipe = replace(self._start.recipe, state_noise=settings.state_noise)
-                steps = self._rehearsal.train(self._adapted, recipe, self._weights(), self._random(number))
+                steps = self._rehearsal.train(self._adapted, self._start.recipe, self._weights(), self._random(number))
                 with progress(f"{title}: rehearsing", settings.steps) as report:
                     for step, loss in enumerate(steps, 1):
                         report(step, f"loss {loss:.3f}")

@@ -44,7 +44,6 @@ class Settings:
     rank: int | None = setting(None, "Of the adapters. By default 16, or 64 in a tiny model.", 1, 257)
     micro_batch: int | None = setting(None, "The most samples that the device takes at once.", 1)
     noise: float | None = setting(None, "Of Flow-SDE. By default 0.5 on deltas, or else 0.1.", **POSITIVE)
-    state_noise: float = setting(0.2, "On the scaled state in rehearsal, or the policy would only repeat its errors.")
     temperature: float = setting(1.2, "Of a token policy's draws.", **POSITIVE)
     discount: float = setting(0.8, "Of the reward, from one plan to the next.", **UP_TO_ONE)
     subgoals: tuple[str, ...] = setting((), "In order. By default from --chat, or else four unnamed ones.")
