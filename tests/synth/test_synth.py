@@ -2,36 +2,13 @@ import json
 
 import numpy as np
 import pytest
-import torch
 
 import deft
 from deft.assist.segment import SAM, segment
 from deft.cli import main
-from deft.data.writer import Recording, write_dataset
-from deft.robot.robot import ActionGroup, Camera, Group, Robot
 from deft.synth import clips
-from tests.factories import contents, hub_model, write_tokenizer
-
-CAMERAS = (Camera("top", (48, 64)), Camera("wrist", (16, 16)))
-ROBOT = Robot("r", CAMERAS, (Group("x", 1),), (ActionGroup("x", 1),), fps=29.97)
-LENGTH = 10
-
-
-def recording(episode):
-    """A red block slides over a grey table, below a blue wall."""
-    top, x = np.full((LENGTH, 48, 64, 3), 120, np.uint8), 4 * np.arange(LENGTH)[:, None] + episode
-    top[:, :12] = 40, 60, 200
-    for frame, left in zip(top, x[:, 0], strict=True):
-        frame[24:36, left : left + 12] = 220, 20, 20
-    wrist = np.broadcast_to(np.uint8(20 * np.arange(LENGTH))[:, None, None, None], (LENGTH, 16, 16, 3))
-    columns = {"subtask": np.array(["slide"] * LENGTH)}
-    return Recording("push <b>it</b>", {"top": top, "wrist": wrist}, {"x": x}, {"x": x + 4}, columns=columns)
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    write_dataset(folder := tmp_path_factory.mktemp("synth") / "data", ROBOT, map(recording, range(2)))
-    return folder
+from tests.factories import contents, hub_model
+from tests.synth.conftest import recording
 
 
 @pytest.fixture
@@ -90,34 +67,3 @@ def test_a_stopped_job_goes_on_without_duplicates(data, tmp_path, monkeypatch, q
         np.testing.assert_array_equal(*(list(episode.frames("top")) for episode in (ours, theirs)))
     with pytest.raises(deft.DeftError, match="seed was 0, now 1"):
         deft.synthesize(data, tmp_path / "cut", episodes=3, seed=1)
-
-
-def write_vace(folder):
-    import diffusers
-    import transformers
-
-    torch.manual_seed(0)
-    folder.mkdir()
-    words = transformers.PreTrainedTokenizerFast(tokenizer_object=write_tokenizer(folder, 64), pad_token="<pad>")
-    sizes = {"vocab_size": 64, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
-    small = {"num_attention_heads": 2, "attention_head_dim": 12, "text_dim": 8, "ffn_dim": 8, "num_layers": 1}
-    diffusers.WanVACEPipeline(
-        words,
-        transformers.UMT5EncoderModel(transformers.UMT5Config(**sizes)),
-        diffusers.AutoencoderKLWan(base_dim=3, dim_mult=[1, 1, 1, 1], num_res_blocks=1),
-        diffusers.FlowMatchEulerDiscreteScheduler(),
-        diffusers.WanVACETransformer3DModel(**small, vace_layers=[0]),
-    ).save_pretrained(folder)
-    return str(folder)
-
-
-def test_a_video_model_restyles_window_by_window(data, tmp_path, monkeypatch):
-    monkeypatch.setattr("deft.synth.diffusion.WINDOW", 5)
-    monkeypatch.setattr("deft.synth.diffusion.AREA", 32 * 32)
-    result = deft.synthesize(data, tmp_path / "out", episodes=1, restyler=write_vace(tmp_path / "vace"), steps=1)
-    episode = deft.open_dataset(result.dataset).episodes[-1]
-    assert episode.column("synth.generator")[0] == str(tmp_path / "vace")
-    assert (episode.rows.clips["observation.images.top"].count(), next(episode.frames("top")).shape) == (
-        LENGTH,
-        (48, 64, 3),
-    )

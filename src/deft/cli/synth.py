@@ -1,40 +1,42 @@
 from pathlib import Path
+from typing import Any
+
+import tyro
 
 import deft
-from deft.cli.output import print_table
+from deft.cli.flags import flags, given
+from deft.cli.output import print_json, print_table
+from deft.synth.settings import Settings
+
+Flags: Any = flags(Settings)
 
 
 def main(
     data: str,
     out: Path,
-    episodes: int | None = None,
-    seed: int = 0,
-    segmenter: str = "facebook/sam-vit-base",
-    restyler: str | None = None,
-    steps: int = 30,
-    chat: str | None = None,
-    endpoint: str | None = None,
+    settings: tyro.conf.OmitArgPrefixes[Flags],
+    task: str | None = None,
     workers: int = 1,
     ray: str | None = None,
     robot: Path | None = None,
+    json: bool = False,
 ) -> None:
-    """Make a larger dataset, with copies of each episode in other scenes. The same command again resumes.
+    """Turn a small recording into a larger, checked dataset. The same command again resumes.
 
     Args:
         data: A LeRobot dataset: a folder or a Hub id.
         out: The job's folder. The new dataset is its dataset/.
-        episodes: How many to add. By default three of each.
-        seed: Decides the scenes.
-        segmenter: The SAM that finds the surfaces to give new textures.
-        restyler: A Wan VACE video model to use instead, as a folder or a Hub id. It needs a large GPU.
-        steps: Of that model's solver.
-        chat: A vision-language model that judges the clips: a folder or a Hub id, or its name at the endpoint.
-        endpoint: An OpenAI-compatible one, such as http://localhost:8000/v1.
+        settings: How to make episodes. Models are folders or Hub ids.
+        task: The recording's simulated task, as for `deft collect`. It gives new scenes, and replays their labels.
         workers: Local processes, each with its own copy of the models.
         ray: The address of a Ray cluster to work on instead.
         robot: A TOML file that overrides what is inferred about the robot.
+        json: Print one JSON object.
     """
-    made = deft.synthesize(**locals())
+    made = deft.synthesize(data, out, task, workers=workers, ray=ray, robot=robot, **given(settings))
+    if json:
+        print_json(made)
+        return
     print(f"{made.dataset} holds {made.recorded} recorded episodes and {made.kept} new ones.")
     print(f"{made.rejected} were rejected. Look them over: {made.review}")
 

@@ -59,15 +59,15 @@ def demonstrate(simulator: Scripted, seed: int, episode: int) -> Recording:
             status = simulator.step(disturbed)
             if status.succeeded:
                 images, state, physics = (
-                    _stack([observation.get(kind, {}) for observation in seen])
+                    stack_steps([observation.get(kind, {}) for observation in seen])
                     for kind in ("images", "state", "physics")
                 )
-                return Recording(seen[0]["instruction"], images, state, _stack(actions), physics, _stack(labels))
+                return Recording(seen[0]["instruction"], images, state, stack_steps(actions), physics, stack_steps(labels))
             if status.has_failed:
                 break
     versions = " and ".join(simulator.packages)
     raise DeftError(f"The expert failed {simulator.name} {ATTEMPTS} times in a row. Check the versions of {versions}.")
 
 
-def _stack(steps: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
+def stack_steps(steps: Sequence[Mapping[str, Any]]) -> dict[str, np.ndarray]:
     return {name: np.array([step[name] for step in steps]) for name in steps[0]}

@@ -11,7 +11,7 @@ from deft.errors import require
 from deft.robot.robot import Robot
 from deft.robot.scaling import Signals
 
-Split = Literal["demonstration", "practice", "validation", "evaluation"]
+Split = Literal["demonstration", "practice", "synthesis", "validation", "evaluation"]
 
 
 class Status(NamedTuple):
@@ -79,6 +79,10 @@ class Scripted(Simulator):
 
         It ends when an expert that is not done has fumbled.
         """
+
+    def reset_restyled(self, split: Split, seed: int, episode: int) -> None:
+        """The same start state, with other textures and light if the simulator has any."""
+        self.reset(split, seed, episode)
 
     def labels(self) -> dict[str, Any]:
         """What a demonstration records about this step and no policy sees, by column."""

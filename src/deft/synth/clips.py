@@ -1,23 +1,32 @@
-"""Making and judging one clip, in a worker. Its folder appears only when it is whole."""
+"""Making, labelling and judging one clip, in a worker. Its folder appears only when it is whole."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
+from safetensors.numpy import save_file
 
 from deft.assist.chat import Chat, InvalidReply
 from deft.data.dataset import Episode, open_dataset
 from deft.data.video import Clip, write_video
 from deft.errors import BadClip
 from deft.files import new_folder, parse, read_json, write_json
+from deft.sim.simulator import Scripted
 from deft.synth import quality
 from deft.synth.compositing import Compositor
-from deft.synth.diffusion import VideoRestyler
+from deft.synth.consistency import Probe
+from deft.synth.diffusion import Animator, Editor, VideoRestyler
+from deft.synth.generators import Generator, Imagined, Scene, Simulated
+from deft.synth.instructions import Instructor
+from deft.synth.inverse import InverseModel
+from deft.synth.replay import replay
+from deft.synth.settings import Settings
 
 RECORDED = "recorded"
+LABELS = "labels.safetensors"
 QUALITY = 17  # H.264's, at which losses are hard to see
 
 
@@ -27,28 +36,44 @@ class Plan:
 
     data: str
     robot: str | None
-    out: str
-    seed: int
-    segmenter: str
-    restyler: str | None
-    steps: int
-    chat: str | None
-    endpoint: str | None
+    out: Path
+    settings: Settings
+    task: Callable[[], Scripted] | None
+
+    @property
+    def makes_motion(self) -> bool:
+        """Otherwise a new clip keeps its source's actions."""
+        return bool(self.task or self.settings.animator)
+
+    @property
+    def inverse(self) -> Path:
+        return self.out / "inverse" / ("replayed" if self.task else "recorded")
+
+    @property
+    def probe(self) -> Path:
+        return self.out / "probe.safetensors"
 
     def folder(self, number: int) -> Path:
-        return Path(self.out, "clips", f"{number:06}")
+        return self.out / "clips" / f"{number:06}"
+
+    def simulator(self) -> AbstractContextManager[Scripted | None]:
+        return self.task() if self.task else nullcontext()
 
 
 @dataclass(frozen=True)
 class Note:
     number: int
     source: int
-    """The episode's index in the recording."""
+    """The episode's index in the recording, or -1 for a scene of the simulator's."""
     generator: str
     instruction: str
     caption: str | None = None
     """What it shows instead, if the judge found that it does not follow its instruction."""
     plausibility: int | None = None
+    consistency: float | None = None
+    """How far the probe's logit lies above its threshold."""
+    completes: bool | None = None
+    """Whether the replay of its labels did the task."""
     remark: str = ""
     is_kept: bool = True
 
@@ -57,48 +82,84 @@ class Note:
         return parse(Note, read_json(folder / "note.json"), folder / "note.json")
 
 
-class Restyler(Protocol):
-    name: str
-
-    def restyle(self, episode: Episode, camera: str, seed: list[int]) -> Iterator[np.ndarray]: ...
-
-
 @contextmanager
 def worker(plan: Plan) -> Iterator[Callable[[int], Note]]:
-    yield Maker(plan).make
+    with plan.simulator() as simulator:
+        yield Maker(plan, simulator).make
 
 
 class Maker:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._dataset = plan, open_dataset(plan.data, plan.robot)
-        self._restyler: Restyler = (
-            VideoRestyler(plan.restyler, plan.steps) if plan.restyler else Compositor(plan.segmenter)
-        )
-        self._chat = Chat(plan.chat, plan.endpoint) if plan.chat else None
+    def __init__(self, plan: Plan, simulator: Scripted | None) -> None:
+        self._plan, self._simulator, settings = plan, simulator, plan.settings
+        self._dataset = dataset = open_dataset(plan.data, plan.robot)
+        self._cameras, self._fps = dataset.robot.camera_names, dataset.robot.fps or 1
+        self._chat = Chat(settings.chat, settings.endpoint) if settings.chat else None
+        if not plan.makes_motion:
+            name = settings.restyler
+            self._restyler = VideoRestyler(name, settings.steps) if name else Compositor(settings.segmenter)
+            return
+        self.generator: Generator
+        if settings.animator:
+            editor = Editor(settings.editor, settings.steps) if settings.editor else None
+            instructor = self._chat and Instructor(self._chat, [e.instructions[0] for e in dataset.episodes])
+            self.generator = Imagined(dataset, Animator(settings.animator, settings.steps), editor, instructor, simulator)
+        elif simulator:
+            self.generator = Simulated(simulator, self._cameras)
+        self._inverse = functools.cache(lambda: InverseModel(plan.inverse))  # not trained yet
+        probe = Probe(self._fps, settings.video_encoder)
+        self._probe = functools.cache(lambda: probe.read(plan.probe))
 
     def make(self, number: int) -> Note:
         episodes, folder = self._dataset.episodes, self._plan.folder(number)
-        episode, is_new = episodes[number % len(episodes)], number >= len(episodes)
-        note = Note(number, episode.index, self._restyler.name if is_new else RECORDED, episode.instructions[0])
         if not folder.exists():  # a worker may die after it has finished
             with new_folder(folder) as draft:
-                try:
-                    self._film(episode, draft, [self._plan.seed, number] if is_new else None)
-                    note = self._judged(note, episode, draft) if is_new and self._chat else note
-                except (BadClip, InvalidReply) as error:
-                    note = replace(note, is_kept=False, remark=str(error))
+                episode = episodes[number % len(episodes)]
+                note = Note(number, episode.index, RECORDED, episode.instructions[0])
+                if number < len(episodes):
+                    self._film(draft, {name: episode.frames(name) for name in self._cameras})
+                else:
+                    note = self._new(note, episode, draft)
                 write_json(draft / "note.json", asdict(note))
         return Note.read(folder)
 
-    def _film(self, episode: Episode, folder: Path, seed: list[int] | None) -> None:
-        for i, camera in enumerate(episode.robot.camera_names):
-            frames = self._restyler.restyle(episode, camera, seed) if seed else episode.frames(camera)
-            write_video(folder / f"{i}.mp4", frames, episode.robot.fps or 1, QUALITY)
+    def _new(self, note: Note, episode: Episode, folder: Path) -> Note:
+        plan = self._plan
+        name = (self.generator if plan.makes_motion else self._restyler).name
+        note = replace(note, generator=name, source=-1 if self._simulator else note.source)
+        try:
+            if plan.makes_motion:
+                note = self._generated(note, folder)
+            else:
+                seed = [plan.settings.seed, note.number]
+                self._film(folder, {name: self._restyler.restyle(episode, name, seed) for name in self._cameras})
+            return self._judged(note, folder) if note.is_kept and self._chat else note
+        except (BadClip, InvalidReply) as error:
+            return replace(note, is_kept=False, remark=str(error))
 
-    def _judged(self, note: Note, episode: Episode, folder: Path) -> Note:
+    def _generated(self, note: Note, folder: Path) -> Note:
+        instruction, videos = self.generator.generate(scene := Scene("synthesis", self._plan.settings.seed, note.number))
+        self._film(folder, {name: frames[:-1] for name, frames in videos.items()})
+        note, labelled = replace(note, instruction=instruction), self._inverse().label(videos)
+        if self._simulator:
+            labelled, completes = replay(self._simulator, scene, labelled.action, self._cameras)
+            write_video(folder / "replay.mp4", labelled.videos[self._cameras[0]][:-1], self._fps)
+            margin = self._probe().score(videos, labelled.videos) - self._probe().calibration.threshold
+            faults = ["Its replay moves otherwise."] * (margin <= 0) + ["Its replay fails the task."] * (not completes)
+            note = replace(note, consistency=margin, completes=completes, remark=" ".join(faults), is_kept=not faults)
+        signals = {f"{kind}/{n}": x for kind in ("state", "action") for n, x in getattr(labelled, kind).items()}
+        save_file({name: np.ascontiguousarray(x, np.float32) for name, x in signals.items()}, folder / LABELS)
+        return note
+
+    def _film(self, folder: Path, videos: Mapping[str, Iterable[np.ndarray]]) -> None:
+        for i, name in enumerate(self._cameras):
+            write_video(folder / f"{i}.mp4", videos[name], self._fps, QUALITY)
+
+    def _judged(self, note: Note, folder: Path) -> Note:
         assert self._chat
-        steps = np.unique(np.linspace(0, len(episode) - 1, quality.FRAMES).astype(int))
-        frames = list(Clip(folder / "0.mp4").frames(steps, len(episode), lambda: steps))
+        length = (clip := Clip(folder / "0.mp4")).count()
+        steps = np.unique(np.linspace(0, length - 1, quality.FRAMES).astype(int))
+        frames = list(clip.frames(steps, length, lambda: steps))
         following, plausibility = quality.judge_clip(self._chat, frames, note.instruction)
-        note = replace(note, caption=None if following.follows else following.caption, remark=plausibility.reason)
-        return replace(note, plausibility=plausibility.score, is_kept=plausibility.score >= quality.LEAST_PLAUSIBLE)
+        caption = None if following.follows or note.completes else following.caption  # the simulator knows better
+        note = replace(note, caption=caption, remark=plausibility.reason, plausibility=plausibility.score)
+        return replace(note, is_kept=plausibility.score >= quality.LEAST_PLAUSIBLE)

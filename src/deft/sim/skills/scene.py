@@ -3,7 +3,7 @@
 The table's top is at z = 0. The scene camera looks along +y, so +x is on its right. Units are metres and seconds.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,8 +39,9 @@ def fixed(name: str, pos: Vector, *geoms: str) -> str:
 class Looks:
     """An episode's shapes, colours, light and camera. Nothing that the hard split draws occurs in the other."""
 
-    def __init__(self, random: np.random.Generator, is_hard: bool) -> None:
-        self._random, self._is_hard = random, is_hard
+    def __init__(self, random: np.random.Generator, is_hard: bool, decor: np.random.Generator | None) -> None:
+        """`decor` changes the table and the light further, by anything from nothing to as much as the hard split."""
+        self._random, self._is_hard, self._decor = random, is_hard, decor
 
     def tint(self, colour: Vector) -> np.ndarray:
         return np.clip(colour + self._away(0.05, 0.15, 3), 0, 1)
@@ -53,12 +54,13 @@ class Looks:
         return loose(name, (*xy, HALF + above), geom(shape, size, self.tint(colour), mass=mass, **more))
 
     def room(self) -> str:
-        random, parts = self._random, []
         table = self.tint((0.35, 0.35, 0.35))
-        for i in range(4 * self._is_hard):
-            size, place = (*random.uniform(0.03, 0.1, 2), 1e-4), (*random.uniform(-0.25, 0.25, 2), 1e-4 * i)
-            parts.append(geom("box", size, self.tint(table), place, euler=(0, 0, random.uniform(0, 90)), **GHOST))
+        parts = [_patch(i, self._random, self.tint, table) for i in range(4 * self._is_hard)]
         light = np.full(3, 0.5 + self._away(0.05, 0.15, 1))
+        if decor := self._decor:
+            most = 0.15 * decor.random()
+            table, light = table + decor.uniform(-most, most, 3), light + decor.uniform(-most, most)
+            parts += [_patch(i, decor, lambda x: x + decor.uniform(-most, most, 3), table) for i in range(4, 8)]
         eye = np.array([0, -0.42, 0.62]) + self._away(0.004, 0.012, 3)
         turn = np.array([34, 0, 0]) + self._away(0.3, 1, 3)
         return "".join(
@@ -74,6 +76,11 @@ class Looks:
     def _away(self, least: float, most: float, count: int) -> np.ndarray:
         """A change that is never small in the hard split, and none in the other."""
         return self._random.uniform(least, most, count) * self._random.choice([-1, 1], count) * self._is_hard
+
+
+def _patch(layer: int, random: np.random.Generator, tint: Callable[[np.ndarray], Vector], table: np.ndarray) -> str:
+    size, place = (*random.uniform(0.03, 0.1, 2), 1e-4), (*random.uniform(-0.25, 0.25, 2), 1e-4 * layer)
+    return geom("box", size, tint(table), place, euler=(0, 0, random.uniform(0, 90)), **GHOST)
 
 
 def scene(world: Sequence[str], sections: Sequence[str]) -> str:

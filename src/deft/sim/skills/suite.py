@@ -54,9 +54,12 @@ class Skill(Scripted):
     def reset(self, split: Split, seed: int, episode: int) -> None:
         self.start(episode_random(self.name, split, seed, episode))
 
-    def start(self, random: np.random.Generator) -> None:
-        layout, looks, self._noise = random.spawn(3)
-        self.task, self._best = self._kind(layout, Looks(looks, self._is_hard)), 0
+    def reset_restyled(self, split: Split, seed: int, episode: int) -> None:
+        self.start(episode_random(self.name, split, seed, episode), is_restyled=True)
+
+    def start(self, random: np.random.Generator, is_restyled: bool = False) -> None:
+        layout, looks, self._noise, decor = random.spawn(4)
+        self.task, self._best = self._kind(layout, Looks(looks, self._is_hard, decor if is_restyled else None)), 0
         self._settle()
 
     def observe(self, cameras: Iterable[str] | None = None, depth: bool = False) -> dict[str, Any]:
