@@ -90,3 +90,9 @@ def ray_address():
         cluster = Cluster(initialize_head=True, head_node_args=head | {"node_ip_address": "127.0.0.1"})
     yield cluster.address
     cluster.shutdown()
+
+
+@pytest.fixture(scope="session")
+def depth_data(tmp_path_factory):
+    """Both of its episodes have a red block."""
+    return deft.collect("skills/place", tmp_path_factory.mktemp("data") / "depth", 2, depth=True)

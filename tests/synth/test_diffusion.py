@@ -30,7 +30,7 @@ def test_restyling_keeps_the_length_and_the_size(data, tmp_path, kind):
 
 @pytest.mark.parametrize("kind", Editor.kinds)
 def test_an_edit_follows_from_its_seed_and_its_picture(tmp_path, kind):
-    editor = Editor(write_pipeline(tmp_path / kind, kind), 2)
+    editor = Editor(write_pipeline(tmp_path / kind, kind), 4)
     first, again, other = (editor.edit(x, np.random.default_rng(0)) for x in (PICTURE, PICTURE, 255 - PICTURE))
     assert (first.shape, (first == again).all(), (first == other).all()) == (PICTURE.shape, True, False)
     with pytest.raises(deft.DeftError, match=f"is a {kind}, and should be one of"):

@@ -35,6 +35,13 @@ class Record:
     rounds: list[Tally] = field(default_factory=list)
     """On the held-out starts, after each."""
 
+    @property
+    def offered(self) -> int:
+        """The round whose policy is the result, if it beats the start. RECAP trains anew, so any may be its best."""
+        assert self.before
+        leads = [tally.lead(self.before).mean() for tally in self.rounds]
+        return leads.index(max(leads)) if self.method == "recap" else len(leads) - 1
+
 
 @dataclass(frozen=True)
 class Adaptation:

@@ -50,15 +50,15 @@ class Rounds:
             if not (folder / "data").exists():
                 write_dataset(folder / "data", self._setup.seen_robot, self._collect(policy, number))
             datasets.append(open_dataset(folder / "data", start.robot))
-            self._policy = policy = str(self._trainer.train(datasets, folder).resolve())
+            policy = str(self._trainer.train(datasets, folder).resolve())
             if len(record.rounds) == number:
                 record.rounds.append(self._try(policy))
                 self._save()
         return record
 
     def conclude(self, folder: Path, is_kept: bool) -> None:
-        start = self._setup.start
-        save_policy(open_checkpoint(self._policy if is_kept else start.checkpoint), start.robot.name, folder)
+        start, best = self._setup.start, self._out / f"round-{self._record.offered + 1}" / "policy"
+        save_policy(open_checkpoint(best if is_kept else start.checkpoint), start.robot.name, folder)
 
     def _collect(self, policy: str, number: int) -> Iterator[Recording]:
         """An episode that the judge saw finish ends there, as a person would end it."""

@@ -97,7 +97,7 @@ def _online(
 
 def _result(record: Record, out: Path) -> Adaptation:
     assert record.before
-    before, after = record.before, record.rounds[-1]
+    before, after = record.before, record.rounds[record.offered]
     chosen = after if after.beats(before) else before
     return Adaptation(
         str(out / CHECKPOINT),

@@ -32,8 +32,9 @@ def load_pretrained(loader: Any, name: str, **options: Any) -> Any:
 
 
 def load_frozen(loader: Any, name: str) -> Any:
-    """On the GPU, if there is one."""
-    device, dtype = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    """On the GPU, if there is one, and in bfloat16 wherever that is quicker."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.bfloat16 if device == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
     return load_pretrained(loader, name, dtype=dtype).to(device).requires_grad_(False)
 
 

@@ -14,14 +14,15 @@ from deft.files import cache_folder, reading, replaced_file
 SAM = "facebook/sam-vit-base"
 
 
-def segment(picture: np.ndarray, points: np.ndarray, name: str = SAM) -> np.ndarray:
-    """uint8 [h, w, 3], and [N, 2] as column and row -> bool [N, h, w]: the best mask around each point."""
-    key = hashlib.sha256(repr((name, picture.shape, points.tolist())).encode() + picture.tobytes()).hexdigest()
+def segment(picture: np.ndarray, prompts: np.ndarray, name: str = SAM) -> np.ndarray:
+    """uint8 [h, w, 3] -> bool [N, h, w]: the best mask around each point [N, 2], or in each box [N, 4]. Columns come first."""
+    key = hashlib.sha256(repr((name, picture.shape, prompts.tolist())).encode() + picture.tobytes()).hexdigest()
     if not (path := cache_folder() / "masks" / f"{key}.npz").exists():
-        processor, model = _load(name)
-        inputs = processor(picture, input_points=[points[:, None].tolist()], return_tensors="pt")
+        (processor, model), is_box = _load(name), prompts.shape[1] == 4
+        given = {"input_boxes": [prompts.tolist()]} if is_box else {"input_points": [prompts[:, None].tolist()]}
+        inputs = processor(picture, **given, return_tensors="pt")
         found = model(**inputs.to(model.dtype).to(model.device))
-        best = found.pred_masks[0, torch.arange(len(points)), found.iou_scores[0].argmax(1)][None, :, None].float()
+        best = found.pred_masks[0, torch.arange(len(prompts)), found.iou_scores[0].argmax(1)][None, :, None].float()
         (masks,) = processor.post_process_masks(best.cpu(), inputs["original_sizes"], inputs["reshaped_input_sizes"])
         with replaced_file(path) as draft:
             np.savez_compressed(draft, masks=masks[:, 0].numpy())
@@ -31,5 +32,5 @@ def segment(picture: np.ndarray, points: np.ndarray, name: str = SAM) -> np.ndar
 
 @functools.lru_cache(1)
 def _load(name: str) -> tuple[Any, Any]:
-    library = import_extra("transformers", "synth")
+    library = import_extra("transformers", "vision")
     return load_pretrained(library.SamProcessor, name), load_frozen(library.SamModel, name)

@@ -3,7 +3,7 @@ from pathlib import Path
 import deft
 
 
-def main(task: list[str], out: Path, episodes: int = 50, seed: int = 0) -> None:
+def main(task: list[str], out: Path, episodes: int = 50, seed: int = 0, depth: bool = False) -> None:
     """Record scripted demonstrations as a LeRobot v3.0 dataset.
 
     Args:
@@ -11,5 +11,6 @@ def main(task: list[str], out: Path, episodes: int = 50, seed: int = 0) -> None:
         out: A new folder.
         episodes: Demonstrations of each task.
         seed: Decides the start states.
+        depth: Also record depth and calibration, for 3D policies. Only the skills have them.
     """
-    print(f"Wrote {deft.collect(task, out, episodes, seed)}")
+    print(f"Wrote {deft.collect(task, out, episodes, seed, depth)}")

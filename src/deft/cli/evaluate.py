@@ -28,6 +28,7 @@ def main(
     no_rtc: bool = False,
     workers: int = 1,
     out: Path | None = None,
+    rerun: bool = False,
     plot: Path | None = None,
     robot: str | None = None,
     device: str | None = None,
@@ -47,7 +48,8 @@ def main(
         delay: Steps that the robot moves on while a plan is being made.
         no_rtc: With a delay, switch to each new chunk without Real-Time Chunking.
         workers: Simulators that run side by side.
-        out: A folder for each episode's video and result. The same command again resumes.
+        out: A folder for each episode's video and result, and a page of them. The same command again resumes.
+        rerun: Also write there a 3D policy's clouds and plans for Rerun.
         plot: Where to draw predicted against recorded actions. By default a new file in a run's folder.
         robot: Which robot, if the checkpoint knows several.
         device: By default the GPU, if there is one.
@@ -55,8 +57,8 @@ def main(
         json: Print one JSON object.
     """
     require([task, data, questions].count(None) == 2, "Give either --task or --data, or else --questions.")
-    is_plain = (replan, delay, no_rtc, workers, out) == (None, 0, False, 1, None)
-    require(task or is_plain, "--replan, --delay, --no-rtc, --workers and --out go with --task.")
+    is_plain = (replan, delay, no_rtc, workers, out, rerun) == (None, 0, False, 1, None, False)
+    require(task or is_plain, "--replan, --delay, --no-rtc, --workers, --out and --rerun go with --task.")
     if questions:
         answers = deft.evaluate_questions(deft.load(checkpoint, robot=robot, device=device, dtype=dtype), questions)
         print_json(answers) if json else print_answers(answers)
@@ -65,7 +67,7 @@ def main(
         policy = checkpoint if "://" in checkpoint else deft.load(checkpoint, robot=robot, device=device, dtype=dtype)
         with contextlib.redirect_stdout(sys.stderr):  # LIBERO prints, which would spoil the JSON
             count = 50 if episodes is None else episodes
-            score = deft.evaluate_task(policy, task, count, seed, replan, workers, out, delay, not no_rtc)
+            score = deft.evaluate_task(policy, task, count, seed, replan, workers, out, delay, not no_rtc, rerun)
         print_json(score) if json else print_scores([score])
         if not json and score.subtask_accuracy is not None:
             print(f"The policy named the right subtask in {score.subtask_accuracy:.0%} of its plans.")

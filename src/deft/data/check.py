@@ -90,6 +90,8 @@ def _check_episode(episode: Episode, quick: bool) -> list[Finding]:
                 found.append(Finding("frame_count", count < len(episode), message, dimension=camera.name))
             if not quick and not any(finding.kind == "frame_count" and finding.is_error for finding in found):
                 found += _check_pictures(episode, camera.name)
+            if not quick and camera.depth:
+                found += _check_depth(episode, camera.name)
     except DeftError as error:
         found.append(Finding("damaged", True, str(error)))
     for finding in found:
@@ -138,6 +140,15 @@ def _check_pictures(episode: Episode, camera: str) -> Iterator[Finding]:
     if is_long and _moves(state[start:end], np.ptp(state, 0)):
         message = f"the picture stays the same from step {start - 1} to {end - 1} while the robot moves"
         yield Finding("frozen_camera", end - start > len(episode) / 2, message, dimension=camera)
+
+
+def _check_depth(episode: Episode, camera: str) -> Iterator[Finding]:
+    """No error, since only 3D policies read it."""
+    try:
+        if not any([view.depth.any() for view in episode.views(camera)]):  # noqa: C419 (all must decode)
+            yield Finding("depth", False, "it is all holes", dimension=camera)
+    except DeftError as error:
+        yield Finding("depth", False, f"a 3D policy cannot use it. {error}", dimension=camera)
 
 
 def _moves(state: np.ndarray, spans: np.ndarray) -> bool:  # [T, d], [d]

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from deft.data.depth import read_views
 from deft.data.describe import Layout, describe, values
 from deft.data.lerobot import LeRobotFiles
 from deft.data.tables import Rows
 from deft.errors import DeftError, require_choice
 from deft.files import locate, reading
-from deft.robot.robot import Group, Robot
+from deft.robot.depth import View
+from deft.robot.robot import Camera, Group, Robot
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +65,15 @@ class Episode:
 
     def frames(self, camera: str, steps: np.ndarray | None = None) -> Iterator[np.ndarray]:
         """uint8 [h, w, 3] for each step, or for these rising `steps`."""
-        require_choice("camera", camera, self.robot.camera_names)
-        return self.rows.pictures(self.robot.cameras[self.robot.camera_names.index(camera)].column or camera, steps)
+        return self.rows.pictures(self._camera(camera).column or camera, steps)
+
+    def views(self, camera: str, steps: np.ndarray | None = None) -> Iterator[View]:
+        """The same for depth in metres, each with its calibration."""
+        return read_views(self.rows, self._camera(camera), steps)
+
+    def _camera(self, name: str) -> Camera:
+        require_choice("camera", name, self.robot.camera_names)
+        return self.robot.cameras[self.robot.camera_names.index(name)]
 
     def _signals(self, groups: tuple[Group, ...]) -> dict[str, np.ndarray]:
         with np.errstate(over="ignore"):

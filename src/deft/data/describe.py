@@ -3,17 +3,18 @@
 import itertools
 import re
 import tomllib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from deft.data.depth import describe_depth
 from deft.data.lerobot import LeRobotFiles
 from deft.data.tables import Rows
 from deft.errors import DeftError, require, require_choice
 from deft.files import parse, reading
-from deft.robot.robot import ActionGroup, Camera, Group, Robot, RotationForm
+from deft.robot.robot import ActionGroup, Camera, Depth, Group, Robot, RotationForm
 
 COLUMNS = {"state": ("observation.state", "state"), "action": ("action", "actions")}
 SENSES = {"tactile": r"(?i)tactile|touch", "torque": r"(?i)^(?!.*(tactile|touch)).*(effort|torque|force|wrench)"}
@@ -46,6 +47,8 @@ class Layout:
     state: dict[str, Slice] | None = None
     action: dict[str, Slice] | None = None
     physics: dict[str, Slice] | None = None
+    depth: dict[str, Depth] = field(default_factory=dict)
+    """By camera."""
 
     @staticmethod
     def read(path: Path) -> "Layout":
@@ -64,7 +67,8 @@ class Layout:
             }
             for groups in (robot.state, robot.action, robot.physics)
         )
-        return Layout(None, None, {c.name: c.column or c.name for c in robot.cameras}, state, action, physics)
+        cameras, depth = {c.name: c.column or c.name for c in robot.cameras}, {c.name: c.depth for c in robot.cameras if c.depth}
+        return Layout(None, None, cameras, state, action, physics, depth)
 
 
 def describe(files: LeRobotFiles, episodes: list[Rows], layout: Layout) -> Robot:
@@ -80,7 +84,7 @@ def describe(files: LeRobotFiles, episodes: list[Rows], layout: Layout) -> Robot
         )
         return Robot(
             layout.name or files.info.get("robot_type") or "robot",
-            _cameras(files, episodes, layout.cameras),
+            _cameras(files, episodes, layout.cameras, layout.depth),
             state,
             tuple(action if layout.action else (_anchor(group, state, episodes) for group in action)),
             physics,
@@ -187,7 +191,7 @@ def _senses(files: LeRobotFiles, episode: Rows, state: tuple[Group, ...]) -> dic
     return found
 
 
-def _cameras(files: LeRobotFiles, episodes: list[Rows], named: dict[str, str] | None) -> tuple[Camera, ...]:
+def _cameras(files: LeRobotFiles, episodes: list[Rows], named: dict[str, str] | None, depths: dict[str, Depth]) -> tuple[Camera, ...]:
     columns = [key for key, feature in files.features.items() if _is_colour(key, feature)]
     if named is None and "video" in files.modality:
         stated = files.modality["video"].items()
@@ -197,7 +201,10 @@ def _cameras(files: LeRobotFiles, episodes: list[Rows], named: dict[str, str] | 
     cameras = []
     for name, column in named.items():
         require_choice(f"camera column in {files.root}:", column, columns)
-        cameras.append(Camera(name, _picture_size(episodes, column), column))
+        camera = Camera(name, _picture_size(episodes, column), column)
+        cameras.append(replace(camera, depth=describe_depth(camera, files.features, episodes, depths.get(name, Depth()))))
+    for name in depths:
+        require_choice("camera under [depth]:", name, named)
     return tuple(cameras)
 
 

@@ -18,6 +18,7 @@ from deft.data.steps import Steps
 from deft.errors import require
 from deft.files import cache_folder
 from deft.progress import progress
+from deft.robot.depth import PLANE, DepthRule, in_millimetres
 from deft.robot.images import PictureRule
 
 DECODERS = min(os.cpu_count() or 1, 16)
@@ -25,7 +26,10 @@ FILL_BYTES = 1 << 28  # decoded at once while a cache is written
 
 
 def frame_shapes(steps: Steps, rule: PictureRule) -> dict[str, tuple[int, ...]]:
-    return {camera.name: (*rule.size(*camera.size), 3) for camera in steps.robot.cameras if camera.size}
+    shapes = {camera.name: (*rule.size(*camera.size), 3) for camera in steps.robot.cameras if camera.size}
+    if isinstance(rule, DepthRule):
+        shapes |= {PLANE.format(name): (rule.side, rule.side, 2) for name in steps.robot.depth_names}
+    return shapes
 
 
 def bytes_per_step(steps: Steps, rule: PictureRule) -> int:
@@ -41,11 +45,16 @@ class DecodedFrames:
             name: np.empty((len(rows), *shape), np.uint8) for name, shape in frame_shapes(steps, rule).items()
         }
         edges = [0, *np.flatnonzero(np.diff(places)) + 1, len(rows)]
+        planes = {PLANE.format(name): name for name in steps.robot.depth_names}
 
         def decode(name: str, first: int, end: int) -> None:
             episode, images = steps.episodes[places[first]], self.images[name]
-            frames = episode.frames(name, rows[first:end] - steps.starts[places[first]])
-            for i, frame in enumerate(map(rule.apply, frames), first):
+            own = rows[first:end] - steps.starts[places[first]]
+            if isinstance(rule, DepthRule) and name in planes:
+                planes_of = np.stack([in_millimetres(rule.shrink(view.depth)) for view in episode.views(planes[name], own)])
+                images[first:end] = planes_of[..., None].view(np.uint8)
+                return
+            for i, frame in enumerate(map(rule.apply, episode.frames(name, own)), first):
                 require(frame.shape == images.shape[1:], f"Camera {name!r} changes shape in episode {episode.index}.")
                 images[i] = frame
 
@@ -87,7 +96,7 @@ class CachedFrames:
 
 def _key(steps: Steps, rule: PictureRule) -> str:
     def facts() -> Iterator[object]:
-        yield rule, steps.robot.cameras
+        yield rule, steps.robot.cameras, [camera.depth for camera in steps.robot.cameras]
         for rows in (episode.rows for episode in steps.episodes):
             clips = [rows.clips[camera.column] for camera in steps.robot.cameras if camera.column in rows.clips]
             yield rows.index, rows.length, [(clip.start, clip.end) for clip in clips]

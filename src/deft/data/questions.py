@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import cv2
@@ -28,15 +28,14 @@ class Question:
 
 
 class Questions:
+    PLACE = "lines"
+
     def __init__(self, path: Path) -> None:
-        self.path, self._entries, self._lines = path, list[Question](), list[int]()
+        self.path = path
         with reading(path):
             require(path.stat().st_size <= MAX_BYTES, f"{path} is over the limit of 1 GiB.")
-            lines = path.read_text("utf-8-sig").split("\n")
-        for number, line in enumerate(lines, 1):
-            if line.strip():
-                self._entries.append(self._read(line, f"{path}, line {number}"))
-                self._lines.append(number)
+            found = self._load(path.read_text("utf-8-sig"))
+        self._entries, self._lines = list(found.values()), list(found)
         require(self._entries, f"{path} holds no questions.")
         self._order = functools.lru_cache(2)(lambda *seed: np.random.default_rng(seed).permutation(len(self._lines)))
 
@@ -66,18 +65,25 @@ class Questions:
         return pictures, [entry.question for entry in entries], [str(entry.answer) for entry in entries]
 
     def name(self, rows: np.ndarray) -> str:
-        return f"lines {spell([self._lines[row] for row in rows])} of {self.path}"
+        return f"{self.PLACE} {spell([self._lines[row] for row in rows])} of {self.path}"
+
+    def _load(self, text: str) -> dict[int, Question]:
+        lines = enumerate(text.split("\n"), 1)
+        return {number: self._read(line, f"{self.path}, line {number}") for number, line in lines if line.strip()}
 
     def _read(self, line: str, where: str) -> Question:
         with reading(where):
             content = {key.lower(): value for key, value in json.loads(line).items()}
             entry = parse(Question, {key: content[key] for key in ("image", "question", "answer")}, where)
+        return self._checked(replace(entry, kind=str(content.get("kind") or "")), where)
+
+    def _checked(self, entry: Question, where: str) -> Question:
         require(entry.question.strip() and str(entry.answer).strip(), f"{where}: the question or the answer is empty.")
         image = Path(entry.image.replace("\\", "/"))
         require(not image.is_absolute() and ".." not in image.parts, f"{where}: {entry.image} is outside its folder.")
         require((self.path.parent / image).is_file(), f"{where}: there is no picture {self.path.parent / image}.")
         return Question(
-            image.as_posix(), entry.question.strip(), str(entry.answer).strip(), str(content.get("kind") or "")
+            image.as_posix(), entry.question.strip(), str(entry.answer).strip(), entry.kind
         )
 
     def _picture(self, entry: Question) -> np.ndarray:

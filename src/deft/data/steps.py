@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from deft.data.dataset import Episode
+from deft.data.depth import read_calibration
 from deft.data.quantiles import quantiles
 from deft.files import cache_folder
+from deft.robot.depth import Calibration
 from deft.robot.poses import to_learned
 from deft.robot.robot import ActionGroup, Robot
 from deft.robot.scaling import FITTED, Scale, Scaling
@@ -43,6 +45,16 @@ class Steps:
 
     def __len__(self) -> int:
         return int(self.ends[-1])
+
+    @functools.cached_property
+    def calibrations(self) -> dict[str, Calibration]:  # [N, ...], of each camera that has depth
+        return {
+            camera.name: Calibration(
+                *map(np.concatenate, zip(*(read_calibration(e.rows, camera) for e in self.episodes), strict=True))
+            )
+            for camera in self.robot.cameras
+            if camera.depth
+        }
 
     def instructions(self, rows: np.ndarray) -> list[str]:
         return [self.texts[i] for i in self._text_of[rows].flat]

@@ -52,19 +52,20 @@ class Rows:
     def column(self, name: str) -> np.ndarray:  # [T, d] for numbers, and [T] for anything else
         return self.tables.column(self.file, name)[self.places()]
 
-    def pictures(self, column: str, steps: np.ndarray | None = None) -> Iterator[np.ndarray]:  # uint8 [h, w, 3]
+    def pictures(self, column: str, steps: np.ndarray | None = None, is_raw: bool = False) -> Iterator[np.ndarray]:
+        """uint8 [h, w, 3]; or, if `is_raw`, what an image in the table holds."""
         steps = np.arange(self.length) if steps is None else steps
         if column in self.clips:
             return self.clips[column].frames(steps, self.length, lambda: self.column("timestamp")[:, 0].astype(float))
-        return self._embedded(column, self.places()[steps])
+        return self._embedded(column, self.places()[steps], cv2.IMREAD_UNCHANGED if is_raw else cv2.IMREAD_COLOR_RGB)
 
-    def _embedded(self, column: str, places: np.ndarray) -> Iterator[np.ndarray]:
+    def _embedded(self, column: str, places: np.ndarray, mode: int) -> Iterator[np.ndarray]:
         footer, starts = self.tables.footer(self.file)
         with _open(self.file, footer) as file:
             group = functools.lru_cache(1)(lambda i: file.read_row_group(i, [column], use_threads=False)[column])
             for place, i in zip(places, starts.searchsorted(places, "right") - 1, strict=True):
                 encoded = group(i)[place - starts[i]]["bytes"].as_py()
-                image = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR_RGB) if encoded else None
+                image = cv2.imdecode(np.frombuffer(encoded, np.uint8), mode) if encoded else None
                 if image is None:
                     raise ValueError(f"row {place} holds no picture in {column}")
                 yield image

@@ -9,6 +9,7 @@ import numpy as np
 
 from deft.data.frames import CachedFrames, DecodedFrames, bytes_per_step
 from deft.data.steps import Moments, Steps
+from deft.robot.depth import PLANE, View, stretched
 from deft.robot.images import PictureRule
 from deft.robot.scaling import Signals
 from deft.robot.window import Samples, Window
@@ -35,7 +36,16 @@ def gather(steps: Steps, window: Window, rows: np.ndarray, images: dict[str, np.
         touch_valid[:, len(window.physics) :],
         np.diff(moments, prepend=-1) > 0,
         steps.ends[steps.episode_of(rows)] - rows,
+        views=dict(_views(steps, rows, images)),
     )
+
+
+def _views(steps: Steps, rows: np.ndarray, images: dict[str, np.ndarray]) -> Iterator[tuple[str, View]]:
+    for camera in steps.robot.cameras:
+        if (planes := images.get(PLANE.format(camera.name))) is not None:
+            depth = np.ascontiguousarray(planes[:, -1, -1]).view(np.uint16)[..., 0] * np.float32(0.001)
+            intrinsics, extrinsics = (matrices[rows] for matrices in steps.calibrations[camera.name])
+            yield camera.name, View(depth, stretched(intrinsics, camera.size or (), depth.shape[1]), extrinsics)
 
 
 def gather_once(steps: Steps, window: Window, rule: PictureRule, rows: np.ndarray) -> Samples:

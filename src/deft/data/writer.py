@@ -12,8 +12,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from deft.data.depth import CALIBRATION, DEPTH
 from deft.errors import require
 from deft.files import new_folder, write_json
+from deft.robot.depth import View, in_millimetres
 from deft.robot.robot import ActionGroup, Group, Robot
 from deft.robot.scaling import Signals
 
@@ -45,6 +47,8 @@ class Recording:
     physics: Signals = field(default_factory=dict)
     columns: Signals = field(default_factory=dict)
     """Anything else, by column name: numbers [T] or [T, ...], or text [T]. `Episode.column` reads it back."""
+    views: Mapping[str, View] = field(default_factory=dict)
+    """For each camera that has depth: metres [T, h, w], and its calibration at each step."""
 
 
 def write_dataset(folder: Path, robot: Robot, recordings: Iterable[Recording]) -> None:
@@ -117,19 +121,24 @@ def _vectors(robot: Robot, recording: Recording) -> dict[str, np.ndarray]:
 
 
 def _others(recording: Recording) -> dict[str, np.ndarray]:
-    return {f"observation.{name}": x.astype(np.float32) for name, x in recording.physics.items()} | dict(
-        recording.columns
-    )
+    sensed = {f"observation.{name}": x for name, x in recording.physics.items()}
+    for name, view in recording.views.items():
+        sensed |= {column.format(name): getattr(view, kind) for kind, column in CALIBRATION.items()}
+    return {name: x.astype(np.float32) for name, x in sensed.items()} | dict(recording.columns)
+
+
+def _pictures(images: Iterable[np.ndarray]) -> pa.Array:
+    encoded = [{"bytes": cv2.imencode(".png", image)[1].tobytes()} for image in images]
+    return pa.array(encoded, pa.struct({"bytes": pa.binary(), "path": pa.string()}))
 
 
 def _table(robot: Robot, recording: Recording, episode: int, first: int, tasks: list[int]) -> pa.Table:
     columns = {name: _nested(values) for name, values in _vectors(robot, recording).items()}
     steps = np.arange(len(columns["action"]))
     for name in (name for name in robot.camera_names if not isinstance(recording.images[name], Path)):
-        encoded = [{"bytes": cv2.imencode(".png", image[..., ::-1])[1].tobytes()} for image in recording.images[name]]
-        columns[f"observation.images.{name}"] = pa.array(
-            encoded, pa.struct({"bytes": pa.binary(), "path": pa.string()})
-        )
+        columns[f"observation.images.{name}"] = _pictures(image[..., ::-1] for image in recording.images[name])
+    for name in robot.depth_names:
+        columns[DEPTH.format(name)] = _pictures(map(in_millimetres, recording.views[name].depth))
     counters = steps, np.full_like(steps, episode), first + steps, np.broadcast_to(tasks, steps.shape).copy()
     columns["timestamp"] = (steps / (robot.fps or 1)).astype(np.float32)
     columns |= {name: _nested(np.asarray(values)) for name, values in _others(recording).items()}
@@ -161,6 +170,9 @@ def _info(
         shape, axes = [*(camera.size or ()), 3], ["height", "width", "channels"]
         key = f"observation.images.{camera.name}"
         features[key] = {"dtype": "video" if key in videos else "image", "shape": shape, "names": axes}
+        if camera.depth:
+            info = {"is_depth_map": True, "depth_unit": "mm"}
+            features[DEPTH.format(camera.name)] = {"dtype": "image", "shape": [*shape[:2], 1], "names": axes, "info": info}
     for name in ("timestamp", *COUNTERS):
         features[name] = {"dtype": "int64" if name in COUNTERS else "float32", "shape": [1], "names": None}
     return {

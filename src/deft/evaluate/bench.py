@@ -5,7 +5,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,8 @@ from deft.models.family import Corpus
 from deft.models.model import Config
 from deft.nn.weights import fill
 from deft.progress import progress
-from deft.robot.robot import ActionGroup, Camera, Group, Robot
+from deft.robot.depth import DepthRule
+from deft.robot.robot import ActionGroup, Camera, Depth, Group, Robot
 from deft.robot.scaling import Scale, Scaling
 from deft.runtime.checkpoint import open_checkpoint
 from deft.runtime.devices import DTYPES, choose_device, choose_dtype, staging_device
@@ -133,11 +134,15 @@ def random_policy(
     family, cameras = family_of(config), tuple(Camera(f"camera{i}", size) for i, size in enumerate(sizes))
     physics = (Group("torque.joints", TORQUES),) * ("physics" in modules)
     robot = Robot("random", cameras, (Group("joints", JOINTS),), (ActionGroup("joints", JOINTS),), physics, fps=30)
-    joints, torques = (Scale.between(-np.ones(width), np.ones(width)) for width in (JOINTS, TORQUES))
-    scaling = Scaling(robot, {"joints": joints}, {"joints": joints}, {group.name: torques for group in physics})
-    config = family.with_settings(config, [robot], {"horizon": horizon} | ({"modules": modules} if modules else {}))
+    settings: dict[str, Any] = {"horizon": horizon} | ({"modules": modules} if modules else {})
+    if isinstance(config.images, DepthRule):
+        robot, settings = _with_depth(robot), settings | ({"thing": "mug"} if family.name == "ppi" else {})
+    scales = ({g.name: Scale.between(-np.ones(g.width), np.ones(g.width)) for g in kind} for kind in (robot.state, robot.action, physics))
+    scaling = Scaling(robot, next(scales), next(scales), next(scales))
+    config = family.with_settings(config, [robot], settings)
     walks = np.random.default_rng(0).normal(0, 0.03, (200, config.window.horizon, JOINTS)).cumsum(1)
-    config, tokenizer = family.fit(config, Corpus([scaling], [INSTRUCTION], lambda: [walks]), None)
+    moves = {group.name: walks[:, -1, : group.width] for group in robot.state}
+    config, tokenizer = family.fit(config, Corpus([scaling], [INSTRUCTION], lambda: [walks], lambda: [(moves, moves)]), None)
     model = family.model(family.blank(config), tokenizer, scaling)
     shapes = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
     # Drawing billions of numbers takes longer than all the rest, so each matrix repeats a random stretch.
@@ -153,11 +158,25 @@ def random_policy(
     return Policy(model, where, dtype)
 
 
+def _with_depth(robot: Robot) -> Robot:
+    cameras = [replace(camera, depth=Depth()) for camera in robot.cameras]
+    state, action = (Group("hand", 6), Group("grip", 1)), (ActionGroup("hand", 6, rotation="rotvec"), ActionGroup("grip", 1))
+    return replace(robot, cameras=tuple(cameras), state=state, action=action)
+
+
 def random_observation(policy: Policy, sizes: Sequence[tuple[int, int]]) -> dict[str, Any]:
     """With whole windows."""
     random, robot, window = np.random.default_rng(0), policy.robot, policy.window
     shapes = {name: (len(window.frames), *size, 3) for name, size in zip(robot.camera_names, sizes, strict=True)}
-    return {
+    spatial: dict[str, Any] = {}
+    if robot.depth_names:  # a wall through the middle of the workspace
+        middle = policy.model.config.workspace.to_world(np.zeros(3))
+        pose, spatial = np.eye(4), {"thing": middle[None], "depth": {}, "intrinsics": {}, "extrinsics": {}}
+        pose[:3, 3] = middle - (0, 0, 0.5)
+        for name, (height, width) in zip(robot.camera_names, sizes, strict=True):
+            spatial["depth"][name], spatial["extrinsics"][name] = random.uniform(0.48, 0.52, (height, width)), pose
+            spatial["intrinsics"][name] = [[width, 0, width / 2], [0, width, height / 2], [0, 0, 1]]
+    return spatial | {
         "images": {name: random.integers(256, size=shape, dtype=np.uint8) for name, shape in shapes.items()},
         "state": {group.name: random.uniform(-1, 1, group.width) for group in robot.state},
         "physics": {group.name: random.uniform(-1, 1, (len(window.physics), group.width)) for group in robot.physics},

@@ -12,6 +12,7 @@ from deft.errors import require
 from deft.evaluate.intervals import around_mean
 from deft.evaluate.plots import plot_actions
 from deft.progress import progress
+from deft.robot.depth import as_observed
 from deft.robot.robot import ActionGroup, Robot, widths
 from deft.robot.scaling import Signals
 from deft.runtime.checkpoint import open_checkpoint
@@ -84,13 +85,14 @@ def plan_along(policy: Policy, episode: Episode, seed: int) -> Iterator[tuple[in
     """Show the policy what the robot saw. Plans are a chunk apart, so each recorded action is predicted once."""
     session, state, physics = policy.session(seed), episode.state, episode.physics
     cameras = {name: episode.frames(name) for name in policy.robot.camera_names}
+    views = {name: episode.views(name) for name in policy.robot.depth_names}
     for step, instruction in enumerate(episode.instructions):
         observation = {
             "images": {name: next(frames) for name, frames in cameras.items()},
             "state": _at(state, step),
             "physics": _at(physics, step),
             "instruction": instruction,
-        }
+        } | as_observed({name: next(each) for name, each in views.items()})
         if step % policy.window.horizon:
             session.observe(observation, step)
         else:

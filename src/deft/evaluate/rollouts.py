@@ -14,6 +14,9 @@ from deft.data.video import write_video
 from deft.errors import require
 from deft.evaluate.foreign import Translated
 from deft.evaluate.intervals import wilson
+from deft.evaluate.page import write_page
+from deft.evaluate.plans import Plan, draw_plans, log_plans
+from deft.extras import import_extra
 from deft.files import new_file, parse, read_json, write_json
 from deft.jobs import claim
 from deft.progress import progress
@@ -24,6 +27,8 @@ from deft.sim.lanes import in_lanes
 from deft.sim.libero import Libero
 from deft.sim.simulator import Scripted, Simulator
 from deft.sim.tasks import open_task
+
+SHOWN = 50  # episodes on the page
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,7 @@ def evaluate_task(
     out: str | Path | None = None,
     delay: int = 0,
     rtc: bool = True,
+    rerun: bool = False,
 ) -> TaskScore:
     """Run `episodes` from start states that no demonstration has.
 
@@ -75,6 +81,9 @@ def evaluate_task(
     require(seed >= 0, f"The seed must not be negative, got {seed}.")
     if isinstance(policy, str | Path):
         policy = RemotePolicy(str(policy)) if is_address(policy) else load(policy)
+    if rerun:
+        require(out and isinstance(policy, Policy) and policy.robot.depth_names, "--rerun needs --out and a local 3D policy.")
+        import_extra("rerun", "view")
     make = functools.partial(_open, task, policy) if isinstance(task, str) else task
     with make() as probe:
         name = task if isinstance(task, str) else probe.name
@@ -100,7 +109,7 @@ def evaluate_task(
             return roll_out(policy, simulator, seed, episode, replan, None, delay, rtc)
         result = Path(out, f"episode-{episode:04}.json")
         if not result.exists():
-            rollout = roll_out(policy, simulator, seed, episode, replan, result.with_suffix(".mp4"), delay, rtc)
+            rollout = roll_out(policy, simulator, seed, episode, replan, result.with_suffix(".mp4"), delay, rtc, rerun)
             with new_file(result) as draft:
                 write_json(draft, asdict(rollout))
         return parse(Rollout, read_json(result), result)
@@ -121,9 +130,13 @@ def evaluate_task(
     named = [is_right for rollout in rollouts for is_right in rollout.subtasks]
     accuracy = sum(named) / len(named) if named else None
     pace = float(np.mean(steps)) if (steps := [r.steps for r in rollouts if r.succeeded and r.steps]) else None
-    return TaskScore(
+    score = TaskScore(
         name, episodes, won, won / episodes, wilson(won, episodes), reached, outcomes, latency, settings, accuracy, pace
     )
+    if out:
+        shown, has_plans = np.argsort(outcomes, stable=True)[:SHOWN].tolist(), Path(out, "episode-0000.png").exists()
+        write_page(Path(out), "evaluate/episodes.html", score=score, shown=shown, has_plans=has_plans)
+    return score
 
 
 def roll_out(
@@ -135,12 +148,13 @@ def roll_out(
     video: Path | None = None,
     delay: int = 0,
     rtc: bool = True,
+    rerun: bool = False,
 ) -> Rollout:
     """Each chunk but the first arrives `delay` steps late. An error is raised, never counted as a failed episode."""
     simulator.reset("evaluation", seed, episode)
     replan, session = policy.window.interval(replan), policy.session(seed * 1_000_003 + episode)
     cameras, (steps_a_picture, video_fps) = policy.robot.camera_names, simulator.filming
-    latencies, pictures, subtasks = [], [], []
+    latencies, pictures, subtasks, plans = [], [], [], []
     coming: dict[int, tuple[int, Chunk]] = {}  # by the step at which it arrives: the step it was planned at, and it
     with contextlib.closing(session) if isinstance(session, RemoteSession) else contextlib.nullcontext():
         for step in range(simulator.max_steps):
@@ -150,6 +164,8 @@ def roll_out(
                 seen, late, began = simulator.observe(cameras), delay * (step > 0), time.perf_counter()
                 coming[step + late] = step, session.act(seen, step, delay=late * rtc)
                 latencies.append(time.perf_counter() - began)
+                if video and (spatial := coming[step + late][1].spatial):
+                    plans.append(Plan(step, seen, spatial))
                 said = coming[step + late][1].subtask
                 if (
                     said is not None
@@ -166,9 +182,13 @@ def roll_out(
                 break
     if video:
         write_video(video, pictures + [simulator.picture()] * (video_fps // 2), video_fps)
+    if video and plans:
+        draw_plans(video.with_suffix(".png"), plans)
+        if rerun:
+            log_plans(video.with_suffix(".rrd"), plans)
     return Rollout(status.succeeded, status.progress, latencies, subtasks, step + 1)
 
 
 def _open(task: str, policy: Policy | RemotePolicy) -> Simulator:
     is_foreign = task.startswith("libero/")
-    return Translated(Libero(task.removeprefix("libero/")), policy.robot) if is_foreign else open_task(task)
+    return Translated(Libero(task.removeprefix("libero/")), policy.robot) if is_foreign else open_task(task, bool(policy.robot.depth_names))

@@ -6,9 +6,12 @@ from typing import Any
 
 from deft.errors import DeftError, require, require_choice
 from deft.files import read_json
+from deft.models.bridge.family import BRIDGE
+from deft.models.bridge.released import TUNED, StoredBridge
 from deft.models.family import Family
 from deft.models.pi.family import PI
 from deft.models.pi.released import StoredPi
+from deft.models.ppi.family import PPI
 from deft.models.pretrained import KINDS, StoredVLM
 from deft.models.rdt.family import RDT
 from deft.models.rdt.released import StoredRDT
@@ -18,9 +21,10 @@ from deft.models.rt2.family import RT2
 from deft.models.rt2.released import StoredOFT
 from deft.models.stored import Stored
 
-FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (RLDX, PI, RDT, RT2)}
+FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (RLDX, PI, RDT, RT2, BRIDGE, PPI)}
 SMOL, QWEN = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "Qwen/Qwen3-VL-2B-Instruct"
 PRETRAINED = {"rldx-small": SMOL, "rldx-2b": QWEN, "rt2-small": f"rt2:{SMOL}", "rt2-2b": f"rt2:{QWEN}"}
+PRETRAINED |= {"bridge-small": f"bridge:{SMOL}"}
 
 
 def family_of(config: object) -> Family[Any]:
@@ -51,6 +55,9 @@ def open_foreign(folder: Path, source: str | Path, prefix: str | None, or_vlm: b
     """Weights in another project's layout."""
     settings = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     kind = settings.get("model_type") or settings.get("type")
+    index = folder / "model.safetensors.index.json"
+    if any(folder.glob(TUNED)) or (index.exists() and "up0.net_out" in str(read_json(index).get("weight_map"))):
+        return StoredBridge(folder)
     if kind in KINDS:
         require(or_vlm, f"{source} is a vision-language model, not a policy. `deft train --model` can start from it.")
         family = family_on(prefix or "rldx")

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -16,7 +16,7 @@ from deft.models.initial import Numerals, initial
 from deft.models.model import Config, Model
 from deft.nn.vlm import VLMConfig
 from deft.robot.robot import Robot
-from deft.robot.scaling import Scaling
+from deft.robot.scaling import Scaling, Signals
 
 C = TypeVar("C", bound=Config)
 
@@ -31,6 +31,8 @@ class Corpus:
     """Instructions, subtasks, questions and answers."""
     chunks: Callable[[], Sequence[np.ndarray]]
     """A sample of scaled actions, [N, H, action width], from each dataset."""
+    episodes: Callable[[], Iterable[tuple[Signals, Signals]]] = tuple
+    """The states and actions of each, in the robot's units."""
 
     def widths(self, state: int, action: int) -> tuple[int, int]:
         """These widths, or as much more as a robot needs."""

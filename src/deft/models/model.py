@@ -1,7 +1,7 @@
 """What every family's model offers: a network with all that it needs to read a robot. Training and control share it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from deft.errors import require
 from deft.models.advantage import POSITIVE
 from deft.nn.flow import Field, FlowConfig, Leftover
+from deft.robot.depth import View
 from deft.robot.images import PictureRule
 from deft.robot.robot import Robot
 from deft.robot.scaling import Scaling, Signals
@@ -49,6 +50,8 @@ class Query(NamedTuple):
     earlier: Tensor | None = None  # [B, K - 1, M, D]: memory entries, oldest first
     is_present: Tensor | None = None  # bool [B, K - 1]: slots that the present entry fills, as an episode starts
     columns: Tensor | None = None  # [B, 1, A]: 0 on padding columns, if they are held at zero
+    views: View | None = None  # [B, V, ...]
+    thing: Tensor | None = None  # [B, Q, 3]: points on what the hands move, as the episode began
 
 
 class Job(NamedTuple):
@@ -70,6 +73,8 @@ class Answer(NamedTuple):
     entry: Tensor | None = None  # [B, M, D]: what memory should keep of this moment
     subtasks: Sequence[str] | None = None
     finished: Tensor | None = None  # bool [B]
+    spatial: dict[str, Tensor] | None = None
+    """A 3D policy's keyposes, and what led to them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +166,19 @@ class Model(ABC):
     def needs_physics(self) -> bool:
         return False
 
+    @property
+    def follows_thing(self) -> bool:
+        """Whether it finds a thing as an episode begins, and keeps its points."""
+        return False
+
+    @property
+    def learns_from(self) -> str | None:
+        """The recipe's setting for pictures without a robot, if its `question_batch` takes any."""
+        return None
+
+    def question_batch(self, images: np.ndarray, questions: Sequence[str], answers: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
     def columns(self) -> Tensor | None:  # -> [1, 1, A]
         """1 on the robot's own action columns, if the others are to be held at zero."""
         return None
@@ -199,8 +217,12 @@ class Model(ABC):
         """The chunks that a policy would plan at these moments."""
         images = [torch.from_numpy(samples.images[name][:, -1]) for name in self.robot.camera_names]
         query = Query(self.state(samples.state), noise, Leftover.nothing(noise[0]), columns=self.columns())
-        texts = samples.instructions
+        texts, query = samples.instructions, self.with_depth(query, samples.views, samples.tracks)
         return self.act(run, Job(self.read(run, texts), images, query, texts, [None] * len(texts))).flows[0]
+
+    def with_depth(self, query: Query, views: Mapping[str, View], tracks: np.ndarray | None) -> Query:
+        """`views` are batches, and `tracks` [B, 1 or more, Q, 3] begin with a thing's points in the world."""
+        return query
 
     def _pictures(self, samples: Samples) -> list[Tensor]:
         return [torch.from_numpy(samples.images[name]).flatten(0, 1) for name in self.robot.camera_names]

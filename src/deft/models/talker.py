@@ -70,6 +70,10 @@ class Talker(Model):
     def writes_subtasks(self) -> bool:
         return self.config.subtasks
 
+    @property
+    def learns_from(self) -> str:
+        return "questions"
+
     @abstractmethod
     def planning_prompt(self, instruction: str, state: np.ndarray) -> str: ...
 

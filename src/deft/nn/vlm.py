@@ -98,7 +98,7 @@ class VLM(nn.Module):
         answered = ids.shape[1] - prompt.shape[1]
         return self(seen, self.embed(ids), ids != PADDING, answered, answered + 1)
 
-    def forward(self, seen: Seen, text: Tensor, valid: Tensor, answered: int, keep: int) -> Reading:
+    def forward(self, seen: Seen, text: Tensor, valid: Tensor, answered: int, keep: int | None) -> Reading:
         """`text` [B, T, D] follows the pictures. Its last `answered` tokens are causal. Padding has no position."""
         x, after = torch.cat([seen.x, text], 1), seen.end + valid.cumsum(1)
         rope = torch.cat([seen.rope.expand(len(x), -1, -1), self.config.decoder.rope(after[..., None] - 1)], 1)

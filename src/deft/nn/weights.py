@@ -40,10 +40,11 @@ class TensorFiles:
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
-    def add_pickled(self, path: Path, prefix: str = "") -> None:
+    def add_pickled(self, path: Path, prefix: str = "", entry: str | None = None) -> None:
         """Also the tensors of a file from `torch.save`. One that holds anything else is refused, not run."""
         with reading(f"{path} as plain tensors", pickle.UnpicklingError, RuntimeError, EOFError):
             tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+            tensors = tensors[entry] if entry else tensors
             require(all(isinstance(x, Tensor) for x in tensors.values()), f"{path} holds more than tensors.")
             named = {prefix + name.removeprefix("module."): x for name, x in tensors.items()}
         self._files |= named

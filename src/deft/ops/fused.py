@@ -103,7 +103,7 @@ def prepare_heads(
             q, k = (F.rms_norm(x, x.shape[-1:], w.type_as(x), eps) for x, w in ((q, q_weight), (k, k_weight)))
         parts.append((q, k, v))
     q, k, v = parts[0] if len(parts) == 1 else (torch.cat(part, 1) for part in zip(*parts, strict=True))
-    return _rotate(q, rope).type_as(v), _rotate(k, rope).type_as(v), v
+    return rotate(q, rope).type_as(v), rotate(k, rope).type_as(v), v
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, cache: Cache | None = None) -> Tensor:
@@ -120,7 +120,7 @@ def extend(cache: Cache | None, more: Cache) -> Cache:
     return (torch.cat([cache[0], more[0]], 1), torch.cat([cache[1], more[1]], 1)) if cache else more
 
 
-def _rotate(x: Tensor, rope: Tensor) -> Tensor:
+def rotate(x: Tensor, rope: Tensor) -> Tensor:
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * rope[:, :, None]).flatten(-2)
 

@@ -10,30 +10,30 @@ def to_learned(group: ActionGroup, target: np.ndarray, state: np.ndarray | None,
     """`target` [..., d], as seen from `state` if the group is relative, and with a 6D rotation if asked."""
     if group.rotation is None or (state is None and not six_d):
         return target if state is None else target - state
-    pose = _to_matrix(target, group.rotation)
+    pose = to_matrix(target, group.rotation)
     if state is not None:
-        pose = np.linalg.inv(_to_matrix(state, group.rotation)) @ pose
-    return _to_vector(pose, "rot6d" if six_d else group.rotation)
+        pose = np.linalg.inv(to_matrix(state, group.rotation)) @ pose
+    return to_vector(pose, "rot6d" if six_d else group.rotation)
 
 
 def from_learned(group: ActionGroup, learned: np.ndarray, state: np.ndarray | None, six_d: bool) -> np.ndarray:
     if group.rotation is None or (state is None and not six_d):
         return learned if state is None else state + learned
-    pose = _to_matrix(learned, "rot6d" if six_d else group.rotation)
-    return _to_vector(pose if state is None else _to_matrix(state, group.rotation) @ pose, group.rotation)
+    pose = to_matrix(learned, "rot6d" if six_d else group.rotation)
+    return to_vector(pose if state is None else to_matrix(state, group.rotation) @ pose, group.rotation)
 
 
 def to_six_d(pose: np.ndarray, form: str) -> np.ndarray:  # [..., 3 + rotation] -> [..., 9]
-    return _to_vector(_to_matrix(pose, form), "rot6d")
+    return to_vector(to_matrix(pose, form), "rot6d")
 
 
 def swap_6d(pose: np.ndarray) -> np.ndarray:  # [..., 9]
     """Between a rotation matrix's first two rows and its first two columns, either way."""
-    columns = _to_matrix(pose, "rot6d")[..., :3, :2].swapaxes(-1, -2)
+    columns = to_matrix(pose, "rot6d")[..., :3, :2].swapaxes(-1, -2)
     return np.concatenate([pose[..., :3], columns.reshape(*pose.shape[:-1], 6)], -1)
 
 
-def _to_matrix(pose: np.ndarray, form: str) -> np.ndarray:  # [..., 3 + rotation] -> [..., 4, 4]
+def to_matrix(pose: np.ndarray, form: str) -> np.ndarray:  # [..., 3 + rotation] -> [..., 4, 4]
     from scipy.spatial.transform import Rotation
 
     turn = pose[..., 3:].reshape(-1, pose.shape[-1] - 3).astype(float)
@@ -51,7 +51,7 @@ def _to_matrix(pose: np.ndarray, form: str) -> np.ndarray:  # [..., 3 + rotation
     return matrix
 
 
-def _to_vector(matrix: np.ndarray, form: str) -> np.ndarray:  # [..., 4, 4] -> [..., 3 + rotation]
+def to_vector(matrix: np.ndarray, form: str) -> np.ndarray:  # [..., 4, 4] -> [..., 3 + rotation]
     from scipy.spatial.transform import Rotation
 
     if form == "rot6d":

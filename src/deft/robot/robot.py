@@ -1,7 +1,7 @@
 """The contract between a dataset, a policy and a robot."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -13,12 +13,25 @@ POSE_WIDTHS = {"rot6d": 9, "rotvec": 6, "rpy": 6, "xyzw": 7, "wxyz": 7}
 
 
 @dataclass(frozen=True)
+class Depth:
+    """A camera's depth, aligned to its picture. A matrix that is empty here comes with each step."""
+
+    column: str | None = None
+    unit: Literal["m", "mm"] | None = None
+    """Of a recording."""
+    intrinsics: tuple[tuple[float, float, float], ...] = ()
+    extrinsics: tuple[tuple[float, float, float, float], ...] = ()
+    """From the camera to the world, in metres and OpenCV's axes."""
+
+
+@dataclass(frozen=True)
 class Camera:
     name: str
     size: tuple[int, int] | None = None
     """Height and width as recorded. Released checkpoints do not say."""
     column: str | None = None
     """Where a recording keeps it."""
+    depth: Depth | None = field(default=None, repr=False)  # stored runs hold a digest of the repr
 
 
 @dataclass(frozen=True)
@@ -91,7 +104,7 @@ class Robot:
             return " delta" if group.delta else " target"
 
         lines = [f"Robot {self.name!r}" + (f", {self.fps:g} steps a second" if self.fps else "")]
-        lines += [f"  camera   {c.name} {'x'.join(map(str, c.size or ()))}" for c in self.cameras]
+        lines += [f"  camera   {c.name} {'x'.join(map(str, c.size or ()))}{' with depth' * bool(c.depth)}" for c in self.cameras]
         for kind in ("state", "action", "physics"):
             lines += [f"  {kind:8} {group.name} [{group.width}]{meaning(group)}" for group in getattr(self, kind)]
         return "\n".join(lines)
@@ -99,6 +112,13 @@ class Robot:
     @property
     def camera_names(self) -> list[str]:
         return [camera.name for camera in self.cameras]
+
+    @property
+    def depth_names(self) -> list[str]:
+        return [camera.name for camera in self.cameras if camera.depth]
+
+    def without_depth(self) -> "Robot":
+        return replace(self, cameras=tuple(replace(camera, depth=None) for camera in self.cameras))
 
     def position_of(self, group: ActionGroup) -> str | None:
         """The state group that says where a group of targets is now, if there is one."""
@@ -110,6 +130,8 @@ class Robot:
         shared = [name for name in other.camera_names if name in self.camera_names]
         if len(shared) < len(self.cameras):
             require_names(f"cameras in {source}", other.camera_names, self.camera_names)
+        flat = [name for name in self.depth_names if name not in other.depth_names]
+        require(not flat, f"The policy needs the depth of {flat}, which {source} lacks.")
         for kind in ("state", "action"):
             ours, theirs = getattr(self, kind), {group.name: group for group in getattr(other, kind)}
             require_names(f"{kind} groups in {source}", theirs, widths(ours))

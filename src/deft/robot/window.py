@@ -1,11 +1,12 @@
 """Which moments a policy looks at and predicts. Training and control both read this."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from deft.errors import require
+from deft.robot.depth import View
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,10 @@ class Samples:
     subtasks: Sequence[str] = ()
     boxes: Sequence[np.ndarray | None] = ()
     """Of the thing that each subtask names, in the first camera: left, top, right and bottom, from 0 to 1."""
+    views: Mapping[str, View] = field(default_factory=dict)  # [B, ...]
+    keyposes: Mapping[str, np.ndarray] = field(default_factory=dict)  # [B, K, d]: the actions at the next keyframes
+    is_direct: np.ndarray | None = None  # bool [B]: whether the first of them is reached in a straight line
+    tracks: np.ndarray | None = None  # [B, 1 + K, Q, 3]: a thing's points as the episode begins, and at each of them
 
 
 def spaced(count: int, stride: int) -> tuple[int, ...]:

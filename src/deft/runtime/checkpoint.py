@@ -12,6 +12,7 @@ from torch import Tensor
 
 from deft.errors import require, require_choice
 from deft.files import locate, parse, read_json, reading, write_json
+from deft.models.bridge.released import TUNED
 from deft.models.families import FAMILIES, family_of, open_foreign, split_prefix
 from deft.models.pretrained import StoredVLM
 from deft.models.stored import Stored
@@ -25,6 +26,7 @@ from deft.runtime.backbone import Backbone
 FORMAT_VERSION = 1
 MANIFEST = "deft.json"
 HUB_FILES = ("*.json", "*.txt", "model*.safetensors", "policy_*.safetensors", "pytorch_model.bin", "*_checkpoint.pt")
+FOREIGN = ("config.json", "assets/**/norm_stats.json", TUNED, "model.safetensors.index.json")
 ROBOT_LAYERS = r"^action\.robots\.\d+\."
 
 
@@ -120,7 +122,7 @@ def open_checkpoint(source: str | Path, or_vlm: bool = False) -> Stored:
     folder = locate(source, "model", HUB_FILES)
     if (folder / MANIFEST).exists():
         stored: Stored = Checkpoint(folder)
-    elif (folder / "config.json").exists() or any(folder.glob("assets/**/norm_stats.json")):
+    elif any(any(folder.glob(sign)) for sign in FOREIGN):
         stored = open_foreign(folder, source, prefix, or_vlm)
     else:
         saved = run_checkpoints(folder) or run_checkpoints(folder / "policy")  # the demo keeps its run there

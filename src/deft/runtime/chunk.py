@@ -1,7 +1,7 @@
 """A policy's answer, and how it carries into the next one."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ class Chunk(Mapping[str, np.ndarray]):
     """What these actions are for, if the policy writes subtasks."""
     finished: bool | None = None
     """Whether the policy thinks that this chunk ends the task, if it says so."""
+    spatial: dict[str, np.ndarray] = field(default_factory=dict)
+    """A 3D policy's `keyposes` [K, hands, 3] in the world, with its `point_flow` or its `views` and `heatmaps`."""
 
     def __getitem__(self, group: str) -> np.ndarray:
         return self.actions[group]
@@ -57,7 +59,8 @@ def decode(model: Model, answer: Answer, state: Signals, has_physics: bool) -> C
     require(all(np.isfinite(x).all() for x in actions.values()), "An action is NaN or infinite, so none is returned.")
     physics = model.scaling.decode_physics(scaled["physics"]) if has_physics and "physics" in scaled else {}
     finished = None if answer.finished is None else bool(answer.finished)
-    return Chunk(actions, physics, scaled, answer.subtasks[0] if answer.subtasks else None, finished)
+    spatial = {name: x[0].cpu().numpy() for name, x in (answer.spatial or {}).items()}
+    return Chunk(actions, physics, scaled, answer.subtasks[0] if answer.subtasks else None, finished, spatial)
 
 
 @dataclass(frozen=True)

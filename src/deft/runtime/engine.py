@@ -77,7 +77,8 @@ def split(answer: Answer) -> list[Answer]:
     """Into batches of one, with their flows on the host."""
     flows, answers = [flow.cpu() for flow in answer.flows], []
     for row in range(len(flows[0])):
-        own: list[Any] = [None if rows is None else rows[row : row + 1] for rows in answer[1:]]
+        own: list[Any] = [None if rows is None else rows[row : row + 1] for rows in answer[1:-1]]
+        own.append(answer.spatial and {name: x[row : row + 1] for name, x in answer.spatial.items()})
         answers.append(Answer([flow[row : row + 1] for flow in flows], *own))
     return answers
 

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from deft.errors import require
+from deft.robot.depth import View
 from deft.robot.robot import Camera, Robot, widths
 from deft.robot.scaling import Signals, split
 from deft.runtime.observation import numbers
@@ -60,6 +61,8 @@ def translate(message: Mapping[Any, Any], robot: Robot, is_libero: bool = False)
         "state": state,
         "physics": section(message, "physics"),
     }
+    if robot.depth_names:
+        observation |= {kind: section(message, kind) for kind in View._fields} | {"thing": message.get("thing")}
     observation["instruction"] = prompt.decode(errors="replace") if isinstance(prompt, bytes) else prompt
     return Translation(observation, is_libero)
 

@@ -1,18 +1,19 @@
 """Checking what a robot sends. Arrays are copied, since drivers reuse their buffers."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from deft.errors import DeftError, require, require_choice, require_names
+from deft.robot.depth import Calibration, View, in_metres, require_calibration
 from deft.robot.images import PictureRule
 from deft.robot.robot import Camera, Group, Robot, widths
 from deft.robot.window import Window
 
 Observation = Mapping[str, Any]
-KEYS = ("images", "state", "physics", "instruction")
+KEYS = ("images", "state", "physics", "instruction", *View._fields, "thing")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Reading:
     physics: dict[str, np.ndarray]  # [1 or L, d]
     state: dict[str, np.ndarray]  # [d]
     instruction: str | None
+    views: dict[str, View] = field(default_factory=dict)
+    thing: np.ndarray | None = None  # [n, 3]
 
 
 def check(observation: Observation, robot: Robot, window: Window, rule: PictureRule, to_act: bool) -> Reading:
@@ -48,7 +51,12 @@ def check(observation: Observation, robot: Robot, window: Window, rule: PictureR
         physics = {g.name: _signal(given[g.name], "physics", g, len(window.physics)) for g in robot.physics}
     for kind, arrays in (("cameras", images), ("physics groups", physics)):
         require(len(set(map(len, arrays.values()))) < 2, f"Give a window for all {kind}, or for none.")
-    return Reading(images, physics, state, instruction)
+    cameras = [camera for camera in robot.cameras if camera.depth and to_act]
+    views, thing = {c.name: _view(observation, c, images[c.name].shape[1:3]) for c in cameras}, observation.get("thing")
+    if thing is not None:
+        thing = numbers(thing, "The thing")
+        require(thing.size and thing.shape[1:] == (3,), f"The thing is points [n, 3], not {list(thing.shape)}.")
+    return Reading(images, physics, state, instruction, views, thing)
 
 
 def check_actions(actions: Mapping[str, Any], robot: Robot, rows: int) -> dict[str, np.ndarray]:  # [rows, d]
@@ -82,6 +90,24 @@ def _section(observation: Observation, key: str, kind: str, names: list[str]) ->
     require(isinstance(given, Mapping), f"The observation's {key} should be a mapping with the keys {names}.")
     require_names(kind, given, names)
     return given
+
+
+def _view(observation: Observation, camera: Camera, size: tuple[int, ...]) -> View:
+    """Floats are metres, and uint16 is millimetres. Calibration that is not given is the robot's own."""
+    name, given = f"camera {camera.name!r}", []
+    for kind in View._fields:
+        section = observation.get(kind, {})
+        require(isinstance(section, Mapping), f"The observation's {kind} should be a mapping by camera.")
+        given.append(section.get(camera.name, getattr(camera.depth, kind, None) or None))
+        require(given[-1] is not None, f"The observation lacks the {kind} of {name}, which this 3D policy needs.")
+    depth = _array(given[0], f"The depth of {name}")
+    require(depth.shape in (size, (*size, 1)), f"The depth of {name} has shape {list(depth.shape)}, and its picture {size}.")
+    is_metres = depth.dtype.kind == "f"
+    require(is_metres or depth.dtype == np.uint16, f"The depth of {name} is float metres or uint16 millimetres, not {depth.dtype}.")
+    calibration = Calibration(*(numbers(x, f"The calibration of {name}") for x in given[1:]))
+    require(all(x.ndim == 2 for x in calibration), f"The calibration of {name} is a 3x3 and a 4x4 matrix.")
+    require_calibration(calibration, size, name)
+    return View(in_metres(depth.reshape(size), "m" if is_metres else "mm", name), *calibration)
 
 
 def _signal(value: object, kind: str, group: Group, length: int) -> np.ndarray:  # -> [1 or length, d]

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from deft.assist.locate import spread
 from deft.errors import require, require_choice
 from deft.models.model import Answer, Job, Query
+from deft.models.spatial import SpatialModel
+from deft.robot.depth import View
 from deft.runtime.chunk import RTC_KINDS, Chunk, Chunking, decode
 from deft.runtime.engine import Engine
 from deft.runtime.history import Frame, History, stack_frames, steps_around
@@ -60,6 +63,7 @@ class Session:
         self._last_chunk: Chunk | None = None
         self._last_step: int | None = None
         self._expected: int | None = None
+        self._thing: np.ndarray | None = None
 
     def observe(self, observation: Observation, step: int, *, act_at: int | None = None) -> None:
         """Take note of a control step between plans, and return at once. Only images and physics are needed.
@@ -86,7 +90,7 @@ class Session:
         """Observe, and plan the next actions.
 
         Args:
-            observation: `images`, `state`, `instruction` and, if the policy senses touch, `physics`.
+            observation: `images`, `state`, `instruction` and, if the policy senses them, `physics` and `depth`.
             step: Control steps since the reset. Without it, a policy that looks back needs whole windows.
             delay: Steps of the last chunk that the robot executes before this one arrives. This one continues them.
             executed: Steps of the last chunk done so far. By default the difference of `step`, or else `H - delay`.
@@ -128,7 +132,7 @@ class Session:
         if executed is None:
             executed = horizon - delay if step is None or self._last_step is None else step - self._last_step
         last = self._last_chunk
-        if prefix is not None and delay:
+        if prefix is not None and delay and self._model.flow:
             last = self._chunking.as_chunk(check_actions(prefix, self._model.robot, delay), reading.state)
             executed = horizon - delay
         leftover = self._chunking.leftover(last, reading.state, delay, _count("executed", executed))
@@ -144,6 +148,8 @@ class Session:
             is_present,
             self._model.columns(),
         )
+        if isinstance(self._model, SpatialModel):
+            query = self._with_depth(self._model, query, reading)
         if self.engine.records_graphs and not self._last_chunk:
             self.engine.rehearse(Job(self.engine.read(instruction), stack_frames(frames), query, [instruction], [None]))
         context, frames = self._lookahead.take(instruction, frames)
@@ -168,6 +174,15 @@ class Session:
         if reading.instruction is None or not self._model.knows_advantage:
             return reading
         return replace(reading, instruction=self._model.wording(reading.instruction))
+
+    def _with_depth(self, model: SpatialModel, query: Query, reading: Reading) -> Query:
+        views = {name: View(*(x[None] for x in model.config.images.view(view))) for name, view in reading.views.items()}
+        if model.follows_thing and (self._thing is None or reading.thing is not None):
+            model.views(views)  # a fault in depth is named before a detector is asked
+            first = model.robot.camera_names[0]
+            found = model.find_thing(reading.images[first][-1], reading.views[first]) if reading.thing is None else reading.thing
+            self._thing = spread(found, model.config.queries)[None, None]
+        return model.with_depth(query, views, self._thing)
 
     def _record(self, reading: Reading, step: int) -> None:
         instruction = self._instruction if reading.instruction is None else reading.instruction

@@ -32,6 +32,10 @@ class OpenPI:
             step is not None or len(policy.window.memory) == 1 or "reset" in message,
             "The policy has memory. Send `step`; or whole windows with `reset`, true on an episode's first call.",
         )
+        require(
+            "reset" in message or not policy.model.follows_thing,
+            "The policy finds its thing anew for each episode. Send `reset`, true on an episode's first call.",
+        )
         translation = translate(message, policy.robot)
         options = (
             _take(message, "act_at")

@@ -16,6 +16,7 @@ from deft.data.writer import Recording, write_dataset
 from deft.errors import require
 from deft.files import require_empty
 from deft.progress import console
+from deft.robot.depth import stack_views
 from deft.robot.robot import Camera, Robot
 from deft.runtime.observation import Reading, check, check_actions
 from deft.runtime.policy import Policy
@@ -47,7 +48,7 @@ class Recorder:
         reading = check(observation, robot, config.window, config.images, to_act=True)
         require(reading.physics or not robot.physics, "A recorded step needs its physics.")
         step = _Step(reading, check_actions(action, robot, 1), is_corrected)
-        sizes = tuple(Camera(camera, images.shape[1:3]) for camera, images in reading.images.items())
+        sizes = tuple(replace(camera, size=reading.images[camera.name].shape[1:3]) for camera in robot.cameras)
         self._sizes = self._sizes or sizes
         require(sizes == self._sizes, f"The recording's cameras are {self._sizes}, not {sizes}.")
         self._open.setdefault(name, []).append(step)
@@ -87,7 +88,8 @@ class Recorder:
             newest(getattr(s.reading, kind) for s in steps) for kind in ("images", "state", "physics")
         )
         texts, action = [step.reading.instruction or "" for step in steps], newest(step.action for step in steps)
-        recording = Recording(texts, images, state, action, physics, dict(zip(COLUMNS, labels, strict=True)))
+        views = {name: stack_views(step.reading.views[name] for step in steps) for name in self._robot.depth_names}
+        recording = Recording(texts, images, state, action, physics, dict(zip(COLUMNS, labels, strict=True)), views)
         write_dataset(folder, self._recorded_robot(), [recording])
 
 
@@ -95,11 +97,13 @@ def _read(folder: Path) -> Recording:
     (episode,) = open_dataset(folder).episodes
     images = {name: np.stack(list(episode.frames(name))) for name in episode.robot.camera_names}
     labels = {name: episode.column(name) for name in COLUMNS}
-    return Recording(episode.instructions, images, episode.state, episode.action, episode.physics, labels)
+    views = {name: stack_views(episode.views(name)) for name in episode.robot.depth_names}
+    return Recording(episode.instructions, images, episode.state, episode.action, episode.physics, labels, views)
 
 
 def _size(step: _Step) -> int:
-    return 1000 + sum(images.nbytes for images in step.reading.images.values())
+    arrays = *step.reading.images.values(), *(view.depth for view in step.reading.views.values())
+    return 1000 + sum(x.nbytes for x in arrays)
 
 
 def _report(written: Future[None]) -> None:

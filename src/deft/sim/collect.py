@@ -11,6 +11,7 @@ import numpy as np
 from deft.data.writer import Recording, write_dataset
 from deft.errors import DeftError, require
 from deft.progress import progress
+from deft.robot.depth import View
 from deft.sim.lanes import in_lanes
 from deft.sim.simulator import Scripted
 from deft.sim.tasks import open_task
@@ -19,7 +20,7 @@ ATTEMPTS = 20
 MAX_LANES = 4
 
 
-def collect(task: str | Sequence[str] | Mapping[str, int], out: str | Path, episodes: int = 50, seed: int = 0) -> Path:
+def collect(task: str | Sequence[str] | Mapping[str, int], out: str | Path, episodes: int = 50, seed: int = 0, depth: bool = False) -> Path:
     """Write `episodes` successful demonstrations of each task as a LeRobot dataset. A mapping gives each its count."""
     counts = task if isinstance(task, Mapping) else dict.fromkeys([task] if isinstance(task, str) else task, episodes)
     require(counts, "Name at least one task.")
@@ -27,14 +28,14 @@ def collect(task: str | Sequence[str] | Mapping[str, int], out: str | Path, epis
     robots = {}
     for name, count in counts.items():
         require(count > 0, f"Ask for at least one episode, not {count}.")
-        with open_task(name) as simulator:
+        with open_task(name, depth) as simulator:
             robots[name] = simulator.robot
     bodies = ", ".join(f"{name} has {robot.name!r}" for name, robot in robots.items())
     require(len(set(robots.values())) == 1, f"A dataset holds one robot, but {bodies}. Collect them separately.")
 
     def recordings() -> Iterator[Recording]:
         with progress("Collecting demonstrations", sum(counts.values())) as report:
-            found = (recording for name, count in counts.items() for recording in _demonstrations(name, count, seed))
+            found = (recording for name, count in counts.items() for recording in _demonstrations(name, count, seed, depth))
             for done, recording in enumerate(found, 1):
                 report(done)
                 yield recording
@@ -43,8 +44,8 @@ def collect(task: str | Sequence[str] | Mapping[str, int], out: str | Path, epis
     return Path(out)
 
 
-def _demonstrations(task: str, count: int, seed: int) -> Iterator[Recording]:
-    lanes, make = min(os.cpu_count() or 1, MAX_LANES), functools.partial(open_task, task)
+def _demonstrations(task: str, count: int, seed: int, depth: bool) -> Iterator[Recording]:
+    lanes, make = min(os.cpu_count() or 1, MAX_LANES), functools.partial(open_task, task, depth)
     return in_lanes(make, lambda simulator, i: demonstrate(simulator, seed, i), range(count), lanes)
 
 
@@ -58,11 +59,13 @@ def demonstrate(simulator: Scripted, seed: int, episode: int) -> Recording:
             actions.append(action)
             status = simulator.step(disturbed)
             if status.succeeded:
-                images, state, physics = (
+                images, state, physics, *views = (
                     stack_steps([observation.get(kind, {}) for observation in seen])
-                    for kind in ("images", "state", "physics")
+                    for kind in ("images", "state", "physics", *View._fields)
                 )
-                return Recording(seen[0]["instruction"], images, state, stack_steps(actions), physics, stack_steps(labels))
+                depth = {name: View(*(part[name] for part in views)) for name in views[0]}
+                signals = state, stack_steps(actions), physics
+                return Recording(seen[0]["instruction"], images, *signals, stack_steps(labels), depth)
             if status.has_failed:
                 break
     versions = " and ".join(simulator.packages)

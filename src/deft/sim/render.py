@@ -7,12 +7,13 @@ import os
 import sys
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from deft.errors import DeftError
 from deft.extras import import_extra
+from deft.robot.depth import Calibration
 
 NO_OPENGL = """Rendering needs OpenGL, which could not start ({reason}). Install it with one of:
   Debian, Ubuntu:  sudo apt-get install libegl1 libegl-mesa0 libgl1-mesa-dri libgl1
@@ -44,17 +45,6 @@ def import_mujoco() -> ModuleType:
         return import_extra("mujoco", "sim")
     except (ImportError, AttributeError, OSError, RuntimeError) as error:  # how PyOpenGL meets a missing library
         raise DeftError(NO_OPENGL.format(reason=error)) from error
-
-
-class Calibration(NamedTuple):
-    """A pinhole camera in OpenCV's axes: x right, y down, z forward. Pixel centres are at whole numbers."""
-
-    intrinsics: np.ndarray  # [3, 3]
-    extrinsics: np.ndarray  # [4, 4]: camera to world, in metres
-
-    def project(self, points: np.ndarray) -> np.ndarray:  # [..., 3] in the world -> [..., 2] as column, row
-        seen = (points - self.extrinsics[:3, 3]) @ self.extrinsics[:3, :3] @ self.intrinsics.T
-        return seen[..., :2] / np.maximum(seen[..., 2:], 1e-6)
 
 
 class Renderer:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
+from deft.assist.features import imagenet_planes
 from deft.assist.local import load_frozen
 from deft.errors import require
 from deft.extras import import_extra
@@ -24,7 +25,6 @@ from deft.synth.generators import Videos
 RATE = 10  # frames a second that an encoder sees
 SIDE, PATCH, CONTRAST = 32, 8, 25
 WINDOW, CELLS = 16, 4  # V-JEPA's frames, and the side to which its tokens are pooled
-IMAGENET = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 WIDTH, HEADS = 32, 4
 STEPS, BATCH, LEARNING_RATE = 300, 32, 3e-3
 SHIFTS = 2, 6  # tenths of a second
@@ -47,7 +47,7 @@ def v_jepa(name: str) -> Encoder:
         found, padded = [], [*frames, *frames[-1:] * (-len(frames) % WINDOW)]
         for first in range(0, len(padded), WINDOW):
             pixels = torch.from_numpy(np.stack([cv2.resize(x, (side, side)) for x in padded[first : first + WINDOW]]))
-            video = ((pixels / 255 - IMAGENET[0]) / IMAGENET[1]).movedim(-1, 1)[None].to(model.device, model.dtype)
+            video = imagenet_planes(pixels)[None].to(model.device, model.dtype)
             tokens = model.get_vision_features(video).view(-1, grid, grid, model.config.hidden_size)
             found.append(F.adaptive_avg_pool2d(tokens.movedim(-1, 1).float(), CELLS).flatten(2).mT.flatten(0, 1).cpu())
         return torch.cat(found)

@@ -17,7 +17,7 @@ from deft.synth.clips import LABELS, RECORDED, Note, Plan
 
 def write_clips(folder: Path, dataset: Dataset, plan: Plan, notes: Iterable[Note]) -> None:
     """Video shows no forces, subtasks or poses of things. So where motions are new, no episode keeps those."""
-    robot = replace(dataset.robot, physics=()) if plan.makes_motion else dataset.robot
+    robot = replace(dataset.robot.without_depth(), physics=() if plan.makes_motion else dataset.robot.physics)
     write_dataset(folder, robot, (_recording(dataset, plan, note) for note in notes))
 
 

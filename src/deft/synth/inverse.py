@@ -26,6 +26,7 @@ from deft.train.trainer import train_policy
 
 GAP = 0.1  # seconds between the two frames
 BATCH = 32
+SMALL_SIDE = 32  # pixels, for a model from random weights
 STRAY = 0.5  # of their deviation: how far recorded targets are moved, so that replays reach other places
 INSTRUCTION = "what happened"
 
@@ -61,10 +62,11 @@ def train_inverse(
     dataset: Dataset,
     out: Path,
     model: str = "rldx-tiny",
-    steps: int = 2000,
+    steps: int = 1200,
     simulator: Scripted | None = None,
     replays: int = 300,
     seed: int = 0,
+    side: int | None = None,
 ) -> Path:
     """Returns its checkpoint. The same call again resumes.
 
@@ -72,7 +74,9 @@ def train_inverse(
     own labels played back. A replay shows exactly what its actions do, whether or not they do the task.
     """
     robot, cameras, origin = dataset.robot, dataset.robot.camera_names, Origin.open(model)
-    gap, rule, learned = max(1, round(GAP * (robot.fps or 0))), origin.config.images, list[Dataset]()
+    side = side or (SMALL_SIDE if origin.is_small else None)
+    rule = origin.family.with_settings(origin.config, [robot], {"picture_side": side}).images
+    gap, learned = max(1, round(GAP * (robot.fps or 0))), list[Dataset]()
     twin, random = _twin(robot, rule), np.random.default_rng(seed)
 
     def learn(name: str, start: str | Path, examples: Iterable[Labelled], count: int) -> Path:
@@ -89,7 +93,7 @@ def train_inverse(
             write_dataset(out / f"{name}-data", twin, recordings())
         learned.append(open_dataset(out / f"{name}-data", twin))
         recipe = {"horizon": gap, "shift": 0, "trim_idle": False, "skip_bad": True, "holdout": 0, "seed": seed}
-        return train_policy(start, learned, out / name, steps=steps, **recipe)
+        return train_policy(start, learned, out / name, steps=steps, picture_side=side, **recipe)
 
     def played(number: int, action: dict[str, np.ndarray]) -> Labelled:
         assert simulator

@@ -64,7 +64,7 @@ def synthesize(
     plan = Plan(str(dataset.root.resolve()), str(Path(robot).resolve()) if robot else None, out.resolve(), settings, make)
     with plan.simulator() as simulator:
         if simulator:
-            dataset.robot.require_signals_of(simulator.robot, f"the task {simulator.name}")
+            dataset.robot.without_depth().require_signals_of(simulator.robot, f"the task {simulator.name}")
     if plan.makes_motion:
         require(Origin.open(settings.inverse_model).family.name in ("rldx", "pi"), "The inverse model is an RLDX or a pi.")
     own = len(dataset.episodes)
@@ -105,7 +105,7 @@ def _prepare(plan: Plan, dataset: Dataset) -> Calibration | None:
     settings = plan.settings
     with plan.simulator() as simulator:
         model, steps = settings.inverse_model, settings.inverse_steps
-        train_inverse(dataset, plan.inverse.parent, model, steps, simulator, settings.replays, settings.seed)
+        train_inverse(dataset, plan.inverse.parent, model, steps, simulator, settings.replays, settings.seed, settings.inverse_side)
         if not simulator:
             return None
         probe = Probe(dataset.robot.fps or 1, settings.video_encoder)

@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +10,12 @@ import numpy as np
 
 from deft.data.check import check_data
 from deft.data.dataset import Dataset, open_dataset, spell
+from deft.data.keyposes import Keyframes, Tracks
 from deft.data.labels import Labels
 from deft.data.steps import Moments, Steps
 from deft.errors import DeftError, require
 from deft.models.model import Model
+from deft.models.spatial import SpatialModel
 from deft.progress import console
 from deft.robot.robot import Robot, widths
 from deft.robot.window import Samples
@@ -48,8 +50,25 @@ class Part:
     def labels(self) -> Labels:
         return Labels(self.steps, self.source)
 
+    @functools.cached_property
+    def _spatial(self) -> Callable[[SpatialModel], tuple[Keyframes, Tracks | None]]:
+        @functools.cache
+        def find(model: SpatialModel) -> tuple[Keyframes, Tracks | None]:
+            keyframes, config, camera = Keyframes(steps, model.keyframes[1]), model.config, model.robot.camera_names[0]
+            if not model.follows_thing:
+                return keyframes, None
+            return keyframes, Tracks(steps, config.thing, camera, config.queries, model.find_thing)
+
+        steps = self.steps
+        return find
+
     def label(self, samples: Samples, rows: np.ndarray, model: Model) -> Samples:
-        """With the subtasks and boxes of these `rows`, if the model learns them."""
+        """With what else the model learns of these `rows`: subtasks and boxes, or keyposes and a thing's points."""
+        if isinstance(model, SpatialModel):
+            keyframes, tracks = self._spatial(model)
+            later, is_direct = keyframes.following(rows, model.keyframes[0])
+            keyposes = {name: x[later] for name, x in self.steps.action.items()}
+            return replace(samples, keyposes=keyposes, is_direct=is_direct, tracks=tracks.at(later) if tracks else None)
         if not model.writes_subtasks:
             return samples
         boxes = self.labels.boxes(rows) if getattr(model.config, "boxes", False) else ()
@@ -72,7 +91,7 @@ def open_parts(sources: Sequence[Source], robots: Sequence[str | Path], recipe: 
     for part in parts:
         first = known[part.robot.name]
         try:
-            first.require_signals_of(part.robot, part.source)
+            first.without_depth().require_signals_of(part.robot, part.source)
             ours, theirs = ({g.name for g in robot.action if g.delta} for robot in (first, part.robot))
             require(
                 ours == theirs, f"The delta actions of {part.source} are {sorted(theirs)}, expected {sorted(ours)}."
@@ -97,6 +116,7 @@ def robots_of(parts: Sequence[Part]) -> dict[str, Robot]:
 def digest(parts: Sequence[Part]) -> str:
     """Changes when the data does, but not when it is moved."""
     content = repr([(part.fingerprints, part.robot, part.steps.texts) for part in parts])
+    content += "".join(str(c.depth) for p in parts for c in p.robot.cameras if c.depth and c.depth.intrinsics)
     return (
         f"{sum(len(part.fingerprints) for part in parts)} episodes, {hashlib.sha256(content.encode()).hexdigest()[:8]}"
     )

@@ -12,10 +12,10 @@ from torch.utils._pytree import tree_map_only
 
 from deft.data.frames import bytes_per_step, frame_shapes
 from deft.data.questions import Questions
-from deft.data.windows import Shuffled, Streamed
-from deft.errors import DeftError, require
+from deft.data.windows import Shuffled, Streamed, gather_once
+from deft.errors import require
 from deft.models.model import Model
-from deft.models.talker import Talker
+from deft.robot.depth import DepthRule
 from deft.train.augment import DRAWS
 from deft.train.corpus import Part
 from deft.train.recipe import Recipe
@@ -48,8 +48,10 @@ class Feed:
     ) -> None:
         """`models` holds each part's robot."""
         self._parts, self._models, self._recipe, self._team = parts, models, recipe, team
-        if questions and not isinstance(models[0], Talker):
-            raise DeftError("Only pi and RT-2 can learn to answer questions.")
+        require(
+            not questions or getattr(recipe, models[0].learns_from or "", None),
+            "Only pi and RT-2 can learn to answer questions, and only BridgeVLA learns from detections.",
+        )
         self._questions = questions
         window, rule = models[0].config.window, models[0].config.images
         self._pieces = count_pieces(recipe, team.size, len(parts))
@@ -67,6 +69,10 @@ class Feed:
                 self._samplers.append(Shuffled(part.learned, window, rule, seed, cache))
             else:
                 self._samplers.append(Streamed(part.learned, window, rule, seed, BUFFER_BYTES / len(parts)))
+            if model.robot.depth_names:  # faults of calibration show before a run's folder is made
+                require(part.robot.depth_names == model.robot.depth_names, f"{part.source} has other depth cameras.")
+                rows = part.learned[np.zeros(1, int)]
+                model.batch(part.label(gather_once(part.steps, window, rule, rows), rows, model))
 
     def prepare(self, step: int, positions: Sequence[int]) -> tuple[list[Piece], list[int]]:
         """This process's pieces of a step. `positions` counts each dataset's samples, before and after."""
@@ -75,6 +81,8 @@ class Feed:
         random, total, positions = np.random.default_rng([recipe.seed, step]), recipe.batch_size, list(positions)
         draws = self._models[0].draw(total * recipe.draws, random)
         pictures = torch.from_numpy(random.uniform(-1, 1, (total, DRAWS))).float()
+        if isinstance(config.images, DepthRule):
+            pictures[:, :3] = 0  # a picture that moves no longer lies on its depth
         wording, jitter = random.random(total), random.normal(0, recipe.state_noise, (total, config.state_width))
         pieces, size = [], total // self._pieces
         for first in range(0, total * (recipe.question_share < 1), size):
@@ -100,7 +108,7 @@ class Feed:
     def _asked(self, step: int) -> list[Piece]:
         """Their pictures are left as they are, since a question may be about a colour or a place."""
         recipe, team, questions, model = self._recipe, self._team, self._questions, self._models[0]
-        if not questions or not recipe.question_share or not isinstance(model, Talker):
+        if not questions or not recipe.question_share:
             return []
         each = max(1, round(recipe.batch_size * recipe.question_share / (1 - recipe.question_share or 1) / team.size))
         own = questions.shuffled(recipe.seed, (step * team.size + team.rank) * each, each)

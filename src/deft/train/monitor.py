@@ -29,8 +29,9 @@ class HeldOut:
             count = min(len(part.held_out), max(1, min(MOMENTS, 4 * recipe.batch_size) // len(parts)))
             rows = part.held_out[np.linspace(0, len(part.held_out) - 1, count).astype(int)]
             for first in range(0, count, size):
-                samples = gather_once(part.steps, model.config.window, model.config.images, rows[first : first + size])
-                self._pieces.append((model, samples))
+                some = rows[first : first + size]
+                samples = gather_once(part.steps, model.config.window, model.config.images, some)
+                self._pieces.append((model, part.label(samples, some, model)))
 
     @torch.no_grad()
     def score(self, learner: Learner) -> dict[str, float]:

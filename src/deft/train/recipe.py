@@ -9,11 +9,12 @@ from deft.errors import require, require_choice
 from deft.files import parse, read_toml
 from deft.settings import POSITIVE, SHARE, UP_TO_ONE, require_ranges, setting
 
-RECIPES = ("small", "finetune", "lora", "midtrain", "pretrain", "pi05-pretrain", "pi05-posttrain", "rdt")
+RECIPES = ("small", "finetune", "lora", "midtrain", "pretrain", "pi05-pretrain", "pi05-posttrain", "rdt", "3d")
 MAY_CHANGE = ("micro_batch", "activation_checkpointing", "cache_gb", "log")  # when a run resumes
 MODEL_SETTINGS = (  # each family takes some of these
     *("modules", "horizon", "picture_side", "frames", "trained_delay", "physics_weight", "flow_weight", "insulate"),
     *("action_tokens", "head", "norm", "state_dropout", "memory_dropout", "physics_dropout", "condition_dropout"),
+    *("view_side", "workspace", "scene_shift", "scene_turn", "without", "thing", "detector", "segmenter"),
 )
 
 
@@ -45,13 +46,21 @@ class Recipe:
     frames: int | None = setting(None, "Frames that the model sees, if not its own number.", **POSITIVE)
     physics_weight: float | None = setting(None, "Of the loss on the physical signal's future; 0 predicts none.")
     trained_delay: int | None = setting(None, "Train Real-Time Chunking for delays up to this.")
-    flow_weight: float | None = setting(None, "Of pi's flow loss; 0 leaves out the action expert.")
+    flow_weight: float | None = setting(None, "Of pi's flow loss, where 0 leaves out the action expert; or of PPI's point flow.")
     insulate: bool = setting(False, "Keep the gradient of pi's action expert out of the backbone.")
     action_tokens: Literal["rare", "integers"] | None = setting(None, "Which tokens stand for RT-2's bins.")
     head: Literal["serial", "tokens", "l1"] | None = setting(
         None, "RT-2's decoding: serial, or OpenVLA-OFT's two parallel kinds."
     )
     norm: Literal["variance", "rms"] | None = setting(None, "RDT's norm: that of timm 1.0.3, or a true RMS norm.")
+    workspace: tuple[float, ...] = setting(
+        (), "A 3D policy's least x, y and z, then the most, in metres. By default 6 cm around all targets."
+    )
+    view_side: int | None = setting(None, "Of BridgeVLA's rendered views, in pixels.", **POSITIVE)
+    without: tuple[Literal["keyposes", "flow"], ...] = setting((), "Stages to leave out of PPI.")
+    thing: str | None = setting(None, "What the hands move, in words that PPI's detector can find it by.")
+    detector: str | None = setting(None, "PPI's: an OWL-ViT, an OWLv2 or a Grounding DINO.")
+    segmenter: str | None = setting(None, "PPI's SAM.")
     tuned_layers: int = setting(
         -1, "Of a trained backbone, tune only this many top decoder layers; -1 for all of it.", -1
     )
@@ -70,6 +79,7 @@ class Recipe:
     questions: str | None = setting(
         None, "A JSON Lines file of pictures, questions and answers, to learn beside the robot."
     )
+    detections: str | None = setting(None, "For BridgeVLA, in place of questions: a COCO file of boxes.")
     question_share: float = setting(
         0.5, "Their share of all samples, on top of the batch size. At 1 they are the batch.", **UP_TO_ONE
     )
@@ -80,6 +90,8 @@ class Recipe:
 
     shift: float = setting(0.03, "The most that a picture moves, as a share of its shorter side.", **SHARE)
     rotation: float = setting(0.0, "The most that a picture turns, in degrees.")
+    scene_shift: float | None = setting(None, "The most that BridgeVLA's cloud moves, as a share of the workspace.", **SHARE)
+    scene_turn: float | None = setting(None, "The most that it turns, in degrees.")
     brightness: float = setting(0.0, "The most that it changes, as a share.", **SHARE)
     contrast: float = setting(0.0, "The most that it changes, as a share.", **SHARE)
     saturation: float = setting(0.0, "The most that it changes, as a share.", **SHARE)
@@ -92,7 +104,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         require_ranges(self)
-        require(self.questions or self.question_share < 1, "A question_share of 1 needs questions.")
+        require(self.questions or self.detections or self.question_share < 1, "A question_share of 1 needs questions.")
+        require(not (self.questions and self.detections), "Give questions or detections, not both.")
         require(all(0 < weight < math.inf for weight in self.weights), f"Weights must be positive, got {self.weights}.")
 
     def model_settings(self) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,9 +17,11 @@ from deft.errors import require
 from deft.models.advantage import POSITIVE
 from deft.models.families import family_of, find_preset
 from deft.models.family import Corpus, Family
+from deft.models.spatial import SpatialFamily
 from deft.models.stored import Stored
+from deft.robot.depth import DepthRule
 from deft.robot.robot import Robot
-from deft.robot.scaling import Scaling
+from deft.robot.scaling import Scaling, Signals
 from deft.runtime.checkpoint import ROBOT_LAYERS, Checkpoint, Manifest, open_checkpoint
 from deft.train.corpus import Part, robots_of
 from deft.train.recipe import Recipe
@@ -49,7 +51,9 @@ class Origin:
         return sum(shape.numel() for shape in _shapes(self.config).values()) < SMALL_PARAMETERS
 
     def default_recipe(self) -> str:
-        return "small" if self.is_small else "rdt" if self.family.name == "rdt" else "finetune"
+        if self.is_small:
+            return "3d" if isinstance(self.family, SpatialFamily) else "small"
+        return "rdt" if self.family.name == "rdt" else "finetune"
 
     def configure(self, parts: Sequence[Part], recipe: Recipe) -> Any:
         return self.family.with_settings(self.config, list(robots_of(parts).values()), recipe.model_settings())
@@ -67,12 +71,16 @@ class Origin:
             samples = gather(part.steps, window, part.learned[places], {})
             return scalings[part.robot.name].encode_action(samples.action, samples.state)
 
+        def episodes() -> Iterator[tuple[Signals, Signals]]:
+            return ((episode.state, episode.action) for part in parts for episode in part.steps.episodes)
+
+        robots = {name: robot if isinstance(config.images, DepthRule) else robot.without_depth() for name, robot in robots.items()}
         scalings = {name: self.family.scaling(config, robot, fit) for name, robot in robots.items()}
         texts = [text for part in parts for text in part.steps.texts]
         for text in recipe.paraphrases:
             require(text in texts, f"The recipe has paraphrases of {text!r}, which is no instruction of the data.")
         texts += [text for wordings in recipe.paraphrases.values() for text in wordings]
-        corpus = Corpus(list(scalings.values()), [*texts, *more_texts], lambda: list(map(chunks, parts)))
+        corpus = Corpus(list(scalings.values()), [*texts, *more_texts], lambda: list(map(chunks, parts)), episodes)
         return Manifest(
             *self.family.fit(config, corpus, stored.tokenizer if stored else None),
             corpus.scalings,

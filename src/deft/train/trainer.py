@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from deft.data.dataset import Dataset
+from deft.data.detections import Detections
 from deft.data.questions import Questions
 from deft.errors import require
 from deft.jobs import claim, is_resumed
@@ -62,7 +63,8 @@ def train_policy(
         )
         require_loggers(chosen)
         parts = open_parts(sources, _several(robot), chosen)
-        questions = Questions(Path(chosen.questions)) if chosen.questions else None
+        file = chosen.questions or chosen.detections
+        questions = (Questions if chosen.questions else Detections)(Path(file)) if file else None
         is_resumed(out, settings := settings | {"data": digest(parts) + (f"; {questions}" if questions else "")})
         torch.manual_seed(chosen.seed)
         if origin:

@@ -23,6 +23,7 @@ from deft.nn.decoder import DecoderConfig
 from deft.nn.fast import FastTokenizer
 from deft.nn.tokens import read_tokenizer
 from deft.nn.tower import TowerConfig
+from deft.nn.vlm import VLMConfig
 from deft.nn.weights import TensorFiles
 from deft.robot.scaling import Scaling
 
@@ -49,16 +50,7 @@ class StoredPi(Described):
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:  # type: ignore[override]
-        try:
-            is_beside = (self.folder / "tokenizer.json").exists()
-            folder = self.folder if is_beside else locate(TOKENIZER, "model", ["tokenizer.json"])
-        except DeftError as error:
-            raise DeftError(
-                "pi needs PaliGemma's tokenizer, which is gated. "
-                f"Accept its terms at https://huggingface.co/{TOKENIZER} and run `hf auth login`, "
-                f"or put its tokenizer.json in {self.folder}. {error}"
-            ) from error
-        return read_tokenizer(folder / "tokenizer.json")[0]
+        return paligemma_tokenizer(self.folder)
 
     def config(self, robot: str | None) -> PiConfig:
         config, description = self._sizes, self.descriptions.get(robot or "")
@@ -98,35 +90,14 @@ class StoredPi(Described):
             (r"expert\.decoder\.", f"{self._expert}model.", hub.DECODER),
         ]
 
-    def _shape(self, name: str) -> list[int]:
-        """Of the first of their tensors that make up ours."""
-        return self.files.shape(hub.translate(name, self._names)[0])
-
-    def _depth(self, stack: str) -> int:
-        return self.files.count(re.sub(r"0\.\D*$", "", hub.translate(f"{stack}.0.out.weight", self._names)[0]))
-
-    def _decoder(self, name: str, adaptive: bool) -> DecoderConfig:
-        """All heads share one key and value."""
-        query, key, _ = map(self.files.shape, hub.translate(f"{name}.layers.0.qkv.weight", self._names))
-        sizes = query[1], self._depth(f"{name}.layers"), query[0] // key[0], 1, key[0]
-        mlp_width = self._shape(f"{name}.layers.0.mlp.up.weight")[0]
-        return DecoderConfig(*sizes, mlp_width, qk_norm=False, activation="geglu", adaptive=adaptive)
-
     @functools.cached_property
     def _sizes(self) -> PiConfig:
         get = self._settings.get
         hub.expect(
             self._settings, min_period=0.004, max_period=4.0, n_obs_steps=1, use_peft=False, fast_skip_tokens=128
         )
-        width, _, patch, _ = self._shape("backbone.tower.patches.weight")
-        grid, mlp_width = (
-            math.isqrt(self._shape("backbone.tower.positions")[0]),
-            self._shape("backbone.tower.blocks.0.mlp.up.weight")[0],
-        )
-        tower = TowerConfig(
-            width, self._depth("backbone.tower.blocks"), VISION_HEADS, mlp_width, patch, grid, (), 1, "paligemma"
-        )
-        vlm = hub.paligemma(tower, self._decoder("backbone.decoder", False), self._shape("backbone.words")[0], TEMPLATE)
+        stored = self.files, self._names
+        tower = (vlm := paligemma_sizes(*stored)).tower
         last = vlm.vocabulary - 129 if vlm.vocabulary < LAST_SPARE else LAST_SPARE
         common: dict[str, Any] = {"last_spare": last, "horizon": get("chunk_size") or get("action_horizon") or 50}
         if get("type") == "pi0_fast":
@@ -134,14 +105,52 @@ class StoredPi(Described):
             fast = FastTokenizer.load(self.folder / name if (self.folder / name).is_dir() else name)
             opening = (*TEMPLATE.before_prompt, *self.tokenizer.encode("Action: ").ids)
             return PiConfig(vlm, pictures(tower), None, "text", learns_fast=True, fast=fast, opening=opening, **common)
-        steps, action = get("num_inference_steps", FLOW.steps), self._shape("expert.embed.weight")[1]
+        steps, action = get("num_inference_steps", FLOW.steps), _shape(*stored, "expert.embed.weight")[1]
         return PiConfig(
             vlm,
             pictures(tower),
-            self._decoder("expert.decoder", self._is_pi05),
+            _decoder(*stored, "expert.decoder", self._is_pi05),
             "text" if self._is_pi05 else "token",
-            state_width=get("max_state_dim", 32) if self._is_pi05 else self._shape("expert.state.weight")[1],
+            state_width=get("max_state_dim", 32) if self._is_pi05 else _shape(*stored, "expert.state.weight")[1],
             action_width=action,
             flow=replace(FLOW, steps=steps, guided_steps=steps),
             **common,
         )
+
+
+def paligemma_tokenizer(beside: Path) -> Tokenizer:
+    try:
+        folder = beside if (beside / "tokenizer.json").exists() else locate(TOKENIZER, "model", ["tokenizer.json"])
+    except DeftError as error:
+        raise DeftError(
+            "This model needs PaliGemma's tokenizer, which is gated. "
+            f"Accept its terms at https://huggingface.co/{TOKENIZER} and run `hf auth login`, "
+            f"or put its tokenizer.json in {beside}. {error}"
+        ) from error
+    return read_tokenizer(folder / "tokenizer.json")[0]
+
+
+def paligemma_sizes(files: TensorFiles, names: hub.Table) -> VLMConfig:
+    shape = functools.partial(_shape, files, names)
+    width, _, patch, _ = shape("backbone.tower.patches.weight")
+    grid, mlp_width = math.isqrt(shape("backbone.tower.positions")[0]), shape("backbone.tower.blocks.0.mlp.up.weight")[0]
+    depth = _depth(files, names, "backbone.tower.blocks")
+    tower = TowerConfig(width, depth, VISION_HEADS, mlp_width, patch, grid, (), 1, "paligemma")
+    return hub.paligemma(tower, _decoder(files, names, "backbone.decoder", False), shape("backbone.words")[0], TEMPLATE)
+
+
+def _shape(files: TensorFiles, names: hub.Table, name: str) -> list[int]:
+    """Of the first of their tensors that make up ours."""
+    return files.shape(hub.translate(name, names)[0])
+
+
+def _depth(files: TensorFiles, names: hub.Table, stack: str) -> int:
+    return files.count(re.sub(r"0\.\D*$", "", hub.translate(f"{stack}.0.out.weight", names)[0]))
+
+
+def _decoder(files: TensorFiles, names: hub.Table, name: str, adaptive: bool) -> DecoderConfig:
+    """All heads share one key and value."""
+    query, key, _ = map(files.shape, hub.translate(f"{name}.layers.0.qkv.weight", names))
+    sizes = query[1], _depth(files, names, f"{name}.layers"), query[0] // key[0], 1, key[0]
+    mlp_width = _shape(files, names, f"{name}.layers.0.mlp.up.weight")[0]
+    return DecoderConfig(*sizes, mlp_width, qk_norm=False, activation="geglu", adaptive=adaptive)

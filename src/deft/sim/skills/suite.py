@@ -1,14 +1,16 @@
 """The ten tasks, as a robot meets them: pictures, an instruction, its own state and what it feels."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from deft.errors import DeftError, require, require_choice, require_names
-from deft.robot.robot import widths
+from deft.robot.depth import Calibration
+from deft.robot.robot import Depth, widths
 from deft.robot.scaling import Signals, split
-from deft.sim.render import MAX_SIDE, Calibration, FreeView, Renderer
+from deft.sim.render import MAX_SIDE, FreeView, Renderer
 from deft.sim.simulator import Scripted, Split, Status, episode_random
 from deft.sim.skills import dexterity, language, memory, motion, touch
 from deft.sim.skills.bodies import FPS, IMAGE_SIDE
@@ -41,13 +43,15 @@ class Skill(Scripted):
     replan = 4
     filming = (1, FPS)
 
-    def __init__(self, name: str, side: int = IMAGE_SIDE) -> None:
+    def __init__(self, name: str, side: int = IMAGE_SIDE, has_depth: bool = False) -> None:
         """`name` is one of `NAMES`, and `side` the pictures' size in pixels."""
         require_choice("task", name, NAMES)
         require(0 < side <= MAX_SIDE, f"Pictures are 1 to {MAX_SIDE} pixels a side, not {side}.")
         self.name, self._size, self._is_hard = name, (side, side), name.endswith("-hard")
         self._kind = SKILLS[name.removeprefix("skills/").removesuffix("-hard")]
         self.robot, self.max_steps = self._kind.body.robot(side), self._kind.max_steps
+        if has_depth:
+            self.robot = replace(self.robot, cameras=tuple(replace(c, depth=Depth()) for c in self.robot.cameras))
         self.start(np.random.default_rng(0))
         self._renderer = Renderer(self.task.world.model, self.task.world.data)
 
@@ -63,12 +67,15 @@ class Skill(Scripted):
         self._settle()
 
     def observe(self, cameras: Iterable[str] | None = None, depth: bool = False) -> dict[str, Any]:
-        """With `depth`, each camera also gives float32 [h, w] in metres."""
+        """With `depth`, each camera also gives float32 [h, w] in metres. A robot that has depth gives its calibration too."""
         names, renderer = self.robot.camera_names if cameras is None else cameras, self._showing()
         seen = {"state": self._state, "physics": self._physics, "instruction": self.task.instruction}
-        if not depth:
+        if not (depth or self.robot.depth_names):
             return seen | {"images": {name: renderer.draw(name, *self._size) for name in names}}
         pairs = {name: renderer.draw_with_depth(name, *self._size) for name in names}
+        if self.robot.depth_names:
+            lenses = self.calibration()
+            seen |= {kind: {n: np.float32(getattr(lenses[n], kind)) for n in pairs} for kind in Calibration._fields}
         return seen | {kind: {name: pairs[name][i] for name in pairs} for i, kind in enumerate(("images", "depth"))}
 
     def calibration(self) -> dict[str, Calibration]:

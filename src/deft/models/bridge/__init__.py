@@ -1,0 +1,1 @@
+"""BridgeVLA: keyposes from heatmaps on three views of a point cloud."""
