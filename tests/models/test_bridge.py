@@ -24,7 +24,9 @@ def test_views_equal_those_drawn_point_by_point():
     random, side = np.random.default_rng(0), 12
     points, colours = random.uniform(-1.2, 1.2, (60, 3)), random.integers(1, 256, (60, 3), np.uint8)
     found = render(torch.tensor(points).float()[None], torch.tensor(colours)[None], side, 1)[0]
-    for picture, (eye, up) in zip(found, [((0, 0, 1), (0, 1, 0)), ((1, 0, 0), (0, 0, 1)), ((0, 1, 0), (0, 0, 1))], strict=True):
+    for picture, (eye, up) in zip(
+        found, [((0, 0, 1), (0, 1, 0)), ((1, 0, 0), (0, 0, 1)), ((0, 1, 0), (0, 0, 1))], strict=True
+    ):
         expected = np.zeros((side + 2, side + 2, 3), np.uint8)
         for i in sorted(np.flatnonzero(np.abs(points).max(1) < 1), key=lambda i: points[i] @ eye):
             row, column = (int((points[i] @ axis + 1) / 2 * side) + 1 for axis in (-np.array(up), np.cross(up, eye)))
@@ -48,7 +50,10 @@ def test_a_point_comes_back_from_its_own_heatmaps():
 @torch.no_grad()
 def test_each_fine_logit_mixes_its_cells_neighbours():
     upsampler, x = randomize(ConvexUpsampler(4, 8, 3)), torch.randn(1, 4, 2, 3)
-    coarse, mixes = torch.nn.functional.pad(upsampler.net_out(x)[0, 0], (1,) * 4), upsampler.net_mask(x)[0].view(9, 3, 3, 2, 3)
+    coarse, mixes = (
+        torch.nn.functional.pad(upsampler.net_out(x)[0, 0], (1,) * 4),
+        upsampler.net_mask(x)[0].view(9, 3, 3, 2, 3),
+    )
     for row, column in itertools.product(range(6), range(9)):
         (i, a), (j, b) = divmod(row, 3), divmod(column, 3)
         expected = (0.1 * mixes[:, a, b, i, j]).softmax(0) @ coarse[i : i + 3, j : j + 3].flatten()
@@ -56,7 +61,9 @@ def test_each_fine_logit_mixes_its_cells_neighbours():
 
 
 def test_angle_bins_give_their_rotation_back_even_straight_down():
-    turns = Rotation.concatenate([Rotation.random(200, rng=0), Rotation.from_euler("xyz", [[20, 90, 50], [9, -89.5, 70]], True)])
+    turns = Rotation.concatenate(
+        [Rotation.random(200, rng=0), Rotation.from_euler("xyz", [[20, 90, 50], [9, -89.5, 70]], True)]
+    )
     bins = angle_bins(torch.tensor(turns.as_matrix()))
     assert (turns.inv() * Rotation.from_euler("xyz", bins.numpy() * 5 - 180, True)).magnitude().max() < np.radians(6)
     assert bins[-2:, 2].tolist() == [36, 36]
@@ -99,16 +106,20 @@ def their_tensors(folder):
     vision = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 16}
     text = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "head_dim": 8}
     config = transformers.PaliGemmaConfig(
-        vision | {"image_size": 28, "patch_size": 14, "projection_dim": 16, "vision_use_head": False},
-        text | {"num_key_value_heads": 1, "vocab_size": 64, "model_type": "gemma"},
+        vision_config=vision | {"image_size": 28, "patch_size": 14, "projection_dim": 16, "vision_use_head": False},
+        text_config=text | {"num_key_value_heads": 1, "vocab_size": 64, "model_type": "gemma"},
         image_token_index=63,
         projection_dim=16,
     )
     model, nn = randomize(transformers.PaliGemmaForConditionalGeneration(config)), torch.nn
     heads = {"up0": ConvexUpsampler(16, 32, 14), "feat_fc_init_bn": nn.BatchNorm1d(96)}
     for name, size in {"x": 72, "y": 72, "z": 72, "ex_rot": 4}.items():
-        heads[f"feat_fc_{name}"] = nn.Sequential(nn.Linear(96, 32), nn.ReLU(), nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, size))
-    gemma = {name.replace("language_model.", "language_model.model."): x for name, x in model.model.state_dict().items()}
+        heads[f"feat_fc_{name}"] = nn.Sequential(
+            nn.Linear(96, 32), nn.ReLU(), nn.Linear(32, 16), nn.ReLU(), nn.Linear(16, size)
+        )
+    gemma = {
+        name.replace("language_model.", "language_model.model."): x for name, x in model.model.state_dict().items()
+    }
     write_tokenizer(folder, 64)
     return model, gemma, nn.ModuleDict(heads)
 
@@ -132,6 +143,8 @@ def test_the_released_pretraining_is_a_start(depth_data, tmp_path):
     _, gemma, heads = their_tensors(tmp_path)
     tensors = gemma | heads["up0"].state_dict(prefix="up0.")
     save_file(tensors, tmp_path / "part.safetensors")
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": dict.fromkeys(tensors, "part.safetensors")}))
+    (tmp_path / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": dict.fromkeys(tensors, "part.safetensors")})
+    )
     checkpoint = train(depth_data, tmp_path / "run", tmp_path, steps=1, picture_side=32, holdout=0)
     assert {name.partition(".")[0] for name in read_record(checkpoint).new} == {"flags"}

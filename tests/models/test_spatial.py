@@ -56,7 +56,11 @@ def test_depth_is_stored_to_a_millimetre_and_a_fixed_camera_keeps_its_calibratio
         truth = simulator.observe()
     for camera, is_fixed in zip(episode.robot.cameras, (True, False), strict=True):
         assert np.abs(next(episode.views(camera.name)).depth - truth["depth"][camera.name]).max() < 0.000501
-        assert (camera.depth.unit, bool(camera.depth.intrinsics), bool(camera.depth.extrinsics)) == ("mm", True, is_fixed)
+        assert (camera.depth.unit, bool(camera.depth.intrinsics), bool(camera.depth.extrinsics)) == (
+            "mm",
+            True,
+            is_fixed,
+        )
 
 
 def test_keyposes_and_point_flow_follow_the_block(episode):

@@ -17,7 +17,7 @@ LENS = np.array([[20, 0, 7.5], [0, 20, 7.5], [0, 0, 1]], np.float32)
 
 
 def tensors(view):
-    return View(*(torch.tensor(x, dtype=torch.float32) for x in view))
+    return View(*(torch.tensor(np.array(x), dtype=torch.float32) for x in view))
 
 
 @pytest.mark.parametrize("side", [64, 32])
@@ -68,9 +68,13 @@ def test_a_cloud_and_its_target_move_as_one(seed):
     random = np.random.default_rng(seed)
     pose = np.eye(4)
     pose[:3, :3], pose[:3, 3] = Rotation.random(rng=random).as_matrix(), random.uniform(-1, 1, 3)
-    cloud, pose, shift, yaw = (torch.tensor(x)[None] for x in (random.normal(size=(5, 3)), pose, random.normal(size=3), 1.0))
+    cloud, pose, shift, yaw = (
+        torch.tensor(x)[None] for x in (random.normal(size=(5, 3)), pose, random.normal(size=3), 1.0)
+    )
     moved, target = move_together(cloud, pose, shift, yaw)
-    np.testing.assert_allclose((moved - target[:, :3, 3]) @ target[:, :3, :3], (cloud - pose[:, :3, 3]) @ pose[:, :3, :3], atol=1e-6)
+    np.testing.assert_allclose(
+        (moved - target[:, :3, 3]) @ target[:, :3, :3], (cloud - pose[:, :3, 3]) @ pose[:, :3, :3], atol=1e-6
+    )
     assert target[0, :3, 3].abs().max() < 1
 
 
@@ -83,10 +87,15 @@ def test_keyframes_are_grips_stops_and_the_end_but_not_an_idle_start():
 
 
 def test_the_driver_goes_over_the_top_turns_and_grips_only_on_arrival():
-    hand, driver = Hand(ActionGroup("arm", 6, rotation="rotvec"), "arm", "grip"), Driver(0.5, 0.1, ("gap", 0), (0.09, 0.03))
+    hand, driver = (
+        Hand(ActionGroup("arm", 6, rotation="rotvec"), "arm", "grip"),
+        Driver(0.5, 0.1, ("gap", 0), (0.09, 0.03)),
+    )
     state, goal = {"arm": np.zeros(6), "gap": np.array([0.08])}, hand.matrix(np.array([0.2, 0, 0, 0, 0, 0.5]))
     poses, flags = driver.drive(hand, state, goal, True, False, 12, 10)
-    np.testing.assert_allclose(poses[:8, [0, 2], 3] * 20, [[0, 1], [0, 2], [1, 2], [2, 2], [3, 2], [4, 2], [4, 1], [4, 0]], atol=1e-6)
+    np.testing.assert_allclose(
+        poses[:8, [0, 2], 3] * 20, [[0, 1], [0, 2], [1, 2], [2, 2], [3, 2], [4, 2], [4, 1], [4, 0]], atol=1e-6
+    )
     np.testing.assert_allclose(poses[-1], goal, atol=1e-6)
     assert flags.tolist() == [False] * 9 + [True] * 3
     assert not driver.drive(hand, state, goal, True, True, 12, 10)[0][:, 2, 3].any()

@@ -23,7 +23,9 @@ SLIDER = Robot("slider", (Camera("top", (16, 16)),), (Group("x", 1),), (ActionGr
 def slide(seed, shade=0):
     """A bar that wanders over a table, with its position before each step and after the last."""
     x = np.random.default_rng(seed).integers(3, 12, 13)
-    return {"top": [np.where(abs(np.arange(16) - at)[:, None] < 3, 255, shade) * np.ones((16, 1, 3), "u1") for at in x]}, x
+    return {
+        "top": [np.where(abs(np.arange(16) - at)[:, None] < 3, 255, shade) * np.ones((16, 1, 3), "u1") for at in x]
+    }, x
 
 
 def film(seed, shade=0):
@@ -70,7 +72,10 @@ def test_parts_are_recombined_and_an_infeasible_proposal_is_dropped(endpoint):
     known = {"lift the cup": ("lift", "cup"), "push the box": ("push", "box")}
     split = [dict(zip(("behaviour", "target", "placement", "hand"), (*p, "", ""), strict=True)) for p in known.values()]
     chat = Chat("m", endpoint.address)
-    endpoint.replies = [*map(json.dumps, split), *(json.dumps({"instruction": "new", "is_feasible": x}) for x in (1, 0))]
+    endpoint.replies = [
+        *map(json.dumps, split),
+        *(json.dumps({"instruction": "new", "is_feasible": x}) for x in (1, 0)),
+    ]
     instructor, picture = Instructor(chat, list(known)), np.zeros((8, 8, 3), np.uint8)
     assert np.random.default_rng(1).integers(2, size=2).tolist() == [0, 1]
     assert instructor.recombine(picture, np.random.default_rng(1)) == "new"

@@ -23,7 +23,9 @@ def detect(picture: np.ndarray, phrase: str, name: str = DETECTOR, least: float 
     inputs = processor(images=picture, text=[[phrase]], truncation=True, return_tensors="pt")
     outputs = model(**inputs.to(model.device, model.dtype))
     outputs.logits, outputs.pred_boxes = outputs.logits.float(), outputs.pred_boxes.float()
-    (found,) = processor.post_process_grounded_object_detection(outputs, threshold=least, target_sizes=[picture.shape[:2]])
+    (found,) = processor.post_process_grounded_object_detection(
+        outputs, threshold=least, target_sizes=[picture.shape[:2]]
+    )
     pairs = zip(found["scores"].tolist(), found["boxes"].cpu().numpy(), strict=True)
     return sorted((Detection(*pair) for pair in pairs), key=lambda each: -each.score)
 

@@ -9,7 +9,7 @@ from deft.errors import DeftError
 from deft.robot.cloud import unproject
 from deft.robot.depth import View
 
-ABOVE_TABLE = 0.005  # metres
+ABOVE_TABLE, GAP = 0.005, 0.02  # metres
 
 
 def locate(picture: np.ndarray, view: View, phrase: str, detector: str, segmenter: str) -> np.ndarray:  # -> [n, 3]
@@ -22,10 +22,11 @@ def locate(picture: np.ndarray, view: View, phrase: str, detector: str, segmente
 
 
 def standing_in(box: np.ndarray, view: View) -> np.ndarray:  # -> [n, 3]
-    """With no model: what lies in a box of pixels, but for the surface that it stands on."""
+    """With no model: what lies in a box of pixels, but for the surface below it and whatever hovers above."""
     points = _points(view)[_inside(box, view) & (view.depth > 0)]
     above = points[points[:, 2] > points[:, 2].min(initial=np.inf) + ABOVE_TABLE]
-    return above if len(above) else points
+    heights = np.sort(above[:, 2])
+    return above[above[:, 2] <= heights[np.argmax(np.diff(heights, append=np.inf) > GAP)]] if len(above) else points
 
 
 def spread(points: np.ndarray, count: int) -> np.ndarray:  # [n, 3] -> [count, 3]

@@ -15,7 +15,7 @@ SAM = "facebook/sam-vit-base"
 
 
 def segment(picture: np.ndarray, prompts: np.ndarray, name: str = SAM) -> np.ndarray:
-    """uint8 [h, w, 3] -> bool [N, h, w]: the best mask around each point [N, 2], or in each box [N, 4]. Columns come first."""
+    """uint8 [h, w, 3] -> bool [N, h, w]: the best mask at each point [N, 2] or box [N, 4]. Columns come first."""
     key = hashlib.sha256(repr((name, picture.shape, prompts.tolist())).encode() + picture.tobytes()).hexdigest()
     if not (path := cache_folder() / "masks" / f"{key}.npz").exists():
         (processor, model), is_box = _load(name), prompts.shape[1] == 4

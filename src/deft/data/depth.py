@@ -52,5 +52,7 @@ def read_views(rows: Rows, camera: Camera, steps: np.ndarray | None = None) -> I
     require(depth.unit, f"{depth.column} does not state its unit. Give `unit` as m or mm {advice}.")
     calibration = read_calibration(rows, camera)
     for step, raw in zip(steps, rows.pictures(depth.column or "", steps, is_raw=True), strict=True):
-        require(raw.shape == camera.size, f"The depth of {where} is {raw.shape}. Align it to its {camera.size} picture.")
+        require(
+            raw.shape == camera.size, f"The depth of {where} is {raw.shape}. Align it to its {camera.size} picture."
+        )
         yield View(in_metres(raw, depth.unit or "", where), *(matrices[step] for matrices in calibration))

@@ -67,7 +67,10 @@ class Layout:
             }
             for groups in (robot.state, robot.action, robot.physics)
         )
-        cameras, depth = {c.name: c.column or c.name for c in robot.cameras}, {c.name: c.depth for c in robot.cameras if c.depth}
+        cameras, depth = (
+            {c.name: c.column or c.name for c in robot.cameras},
+            {c.name: c.depth for c in robot.cameras if c.depth},
+        )
         return Layout(None, None, cameras, state, action, physics, depth)
 
 
@@ -191,7 +194,9 @@ def _senses(files: LeRobotFiles, episode: Rows, state: tuple[Group, ...]) -> dic
     return found
 
 
-def _cameras(files: LeRobotFiles, episodes: list[Rows], named: dict[str, str] | None, depths: dict[str, Depth]) -> tuple[Camera, ...]:
+def _cameras(
+    files: LeRobotFiles, episodes: list[Rows], named: dict[str, str] | None, depths: dict[str, Depth]
+) -> tuple[Camera, ...]:
     columns = [key for key, feature in files.features.items() if _is_colour(key, feature)]
     if named is None and "video" in files.modality:
         stated = files.modality["video"].items()
@@ -202,7 +207,9 @@ def _cameras(files: LeRobotFiles, episodes: list[Rows], named: dict[str, str] | 
     for name, column in named.items():
         require_choice(f"camera column in {files.root}:", column, columns)
         camera = Camera(name, _picture_size(episodes, column), column)
-        cameras.append(replace(camera, depth=describe_depth(camera, files.features, episodes, depths.get(name, Depth()))))
+        cameras.append(
+            replace(camera, depth=describe_depth(camera, files.features, episodes, depths.get(name, Depth())))
+        )
     for name in depths:
         require_choice("camera under [depth]:", name, named)
     return tuple(cameras)

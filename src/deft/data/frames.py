@@ -51,7 +51,9 @@ class DecodedFrames:
             episode, images = steps.episodes[places[first]], self.images[name]
             own = rows[first:end] - steps.starts[places[first]]
             if isinstance(rule, DepthRule) and name in planes:
-                planes_of = np.stack([in_millimetres(rule.shrink(view.depth)) for view in episode.views(planes[name], own)])
+                planes_of = np.stack(
+                    [in_millimetres(rule.shrink(view.depth)) for view in episode.views(planes[name], own)]
+                )
                 images[first:end] = planes_of[..., None].view(np.uint8)
                 return
             for i, frame in enumerate(map(rule.apply, episode.frames(name, own)), first):

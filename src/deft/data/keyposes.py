@@ -28,7 +28,7 @@ class Keyframes:
         self._rows, self._is_direct = np.concatenate(rows), np.array(is_direct)
 
     def following(self, rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:  # -> [B, count], bool [B]
-        """The rows of the next keyframes, the last one repeated; and whether the first is reached in a straight line."""
+        """The rows of the next keyframes, the last one repeated; and whether the way to the first is straight."""
         first, last = self._rows.searchsorted(rows), self._steps.ends[self._steps.episode_of(rows)] - 1
         places = (first[:, None] + np.arange(count)).clip(max=len(self._rows) - 1)
         return np.minimum(self._rows[places], last[:, None]), self._is_direct[first]
@@ -44,7 +44,11 @@ class Tracks:
         self._steps, points, motions, start = steps, [], [], np.zeros(1, int)
         with progress(f"Finding the {thing}", len(steps.episodes)) as report:
             for episode in steps.episodes:
-                place, view, boxes = _place(episode, thing), next(episode.views(camera, start)), f"objects.boxes.{camera}"
+                place, view, boxes = (
+                    _place(episode, thing),
+                    next(episode.views(camera, start)),
+                    f"objects.boxes.{camera}",
+                )
                 poses = to_matrix(episode.column("objects.poses").reshape(len(episode), -1, 7)[:, place], "wxyz")
                 motions.append((poses @ np.linalg.inv(poses[0])).astype(np.float32))
                 found = np.zeros((0, 3))

@@ -82,9 +82,7 @@ class Questions:
         image = Path(entry.image.replace("\\", "/"))
         require(not image.is_absolute() and ".." not in image.parts, f"{where}: {entry.image} is outside its folder.")
         require((self.path.parent / image).is_file(), f"{where}: there is no picture {self.path.parent / image}.")
-        return Question(
-            image.as_posix(), entry.question.strip(), str(entry.answer).strip(), entry.kind
-        )
+        return Question(image.as_posix(), entry.question.strip(), str(entry.answer).strip(), entry.kind)
 
     def _picture(self, entry: Question) -> np.ndarray:
         path = self.path.parent / entry.image

@@ -172,7 +172,12 @@ def _info(
         features[key] = {"dtype": "video" if key in videos else "image", "shape": shape, "names": axes}
         if camera.depth:
             info = {"is_depth_map": True, "depth_unit": "mm"}
-            features[DEPTH.format(camera.name)] = {"dtype": "image", "shape": [*shape[:2], 1], "names": axes, "info": info}
+            features[DEPTH.format(camera.name)] = {
+                "dtype": "image",
+                "shape": [*shape[:2], 1],
+                "names": axes,
+                "info": info,
+            }
     for name in ("timestamp", *COUNTERS):
         features[name] = {"dtype": "int64" if name in COUNTERS else "float32", "shape": [1], "names": None}
     return {

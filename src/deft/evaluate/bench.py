@@ -137,12 +137,17 @@ def random_policy(
     settings: dict[str, Any] = {"horizon": horizon} | ({"modules": modules} if modules else {})
     if isinstance(config.images, DepthRule):
         robot, settings = _with_depth(robot), settings | ({"thing": "mug"} if family.name == "ppi" else {})
-    scales = ({g.name: Scale.between(-np.ones(g.width), np.ones(g.width)) for g in kind} for kind in (robot.state, robot.action, physics))
+    scales = (
+        {g.name: Scale.between(-np.ones(g.width), np.ones(g.width)) for g in kind}
+        for kind in (robot.state, robot.action, physics)
+    )
     scaling = Scaling(robot, next(scales), next(scales), next(scales))
     config = family.with_settings(config, [robot], settings)
     walks = np.random.default_rng(0).normal(0, 0.03, (200, config.window.horizon, JOINTS)).cumsum(1)
     moves = {group.name: walks[:, -1, : group.width] for group in robot.state}
-    config, tokenizer = family.fit(config, Corpus([scaling], [INSTRUCTION], lambda: [walks], lambda: [(moves, moves)]), None)
+    config, tokenizer = family.fit(
+        config, Corpus([scaling], [INSTRUCTION], lambda: [walks], lambda: [(moves, moves)]), None
+    )
     model = family.model(family.blank(config), tokenizer, scaling)
     shapes = {name: tensor.shape for name, tensor in model.network.state_dict().items()}
     # Drawing billions of numbers takes longer than all the rest, so each matrix repeats a random stretch.
@@ -160,7 +165,10 @@ def random_policy(
 
 def _with_depth(robot: Robot) -> Robot:
     cameras = [replace(camera, depth=Depth()) for camera in robot.cameras]
-    state, action = (Group("hand", 6), Group("grip", 1)), (ActionGroup("hand", 6, rotation="rotvec"), ActionGroup("grip", 1))
+    state, action = (
+        (Group("hand", 6), Group("grip", 1)),
+        (ActionGroup("hand", 6, rotation="rotvec"), ActionGroup("grip", 1)),
+    )
     return replace(robot, cameras=tuple(cameras), state=state, action=action)
 
 

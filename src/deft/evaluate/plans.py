@@ -61,9 +61,13 @@ def log_plans(path: Path, plans: Sequence[Plan]) -> None:
                 cloud = rr.Points3D(unproject(view).numpy()[depth > 0], colors=seen["images"][name][depth > 0])
                 stream.log(rr.new_entity_path(["world", "cloud", name]), cloud)
             if "keyposes" in spatial:
-                stream.log("world/keyposes", rr.Points3D(spatial["keyposes"].reshape(-1, 3), radii=0.01, colors=[255, 0, 255]))
+                stream.log(
+                    "world/keyposes", rr.Points3D(spatial["keyposes"].reshape(-1, 3), radii=0.01, colors=[255, 0, 255])
+                )
             if "point_flow" in spatial:
-                stream.log("world/point_flow", rr.LineStrips3D(spatial["point_flow"].swapaxes(0, 1), colors=[0, 255, 255]))
+                stream.log(
+                    "world/point_flow", rr.LineStrips3D(spatial["point_flow"].swapaxes(0, 1), colors=[0, 255, 255])
+                )
             if "heatmaps" in spatial:
                 stream.log("heatmaps", rr.Image(_heated(spatial)))
         stream.disconnect()

@@ -82,7 +82,10 @@ def evaluate_task(
     if isinstance(policy, str | Path):
         policy = RemotePolicy(str(policy)) if is_address(policy) else load(policy)
     if rerun:
-        require(out and isinstance(policy, Policy) and policy.robot.depth_names, "--rerun needs --out and a local 3D policy.")
+        require(
+            out and isinstance(policy, Policy) and policy.robot.depth_names,
+            "--rerun needs --out and a local 3D policy.",
+        )
         import_extra("rerun", "view")
     make = functools.partial(_open, task, policy) if isinstance(task, str) else task
     with make() as probe:
@@ -191,4 +194,8 @@ def roll_out(
 
 def _open(task: str, policy: Policy | RemotePolicy) -> Simulator:
     is_foreign = task.startswith("libero/")
-    return Translated(Libero(task.removeprefix("libero/")), policy.robot) if is_foreign else open_task(task, bool(policy.robot.depth_names))
+    return (
+        Translated(Libero(task.removeprefix("libero/")), policy.robot)
+        if is_foreign
+        else open_task(task, bool(policy.robot.depth_names))
+    )

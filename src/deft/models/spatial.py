@@ -53,7 +53,7 @@ class SpatialModel(Model):
         thinned = View(stacked.depth[:4, :, ::4, ::4], stacked.intrinsics[:4] / 4, stacked.extrinsics[:4])
         require(
             (box.cloud(thinned) != NOWHERE).any(),
-            f"No camera sees a point in the workspace, which runs from {np.round(box.low, 2)} to {np.round(box.high, 2)}. "
+            f"No camera sees a point in the workspace, from {np.round(box.low, 2)} to {np.round(box.high, 2)}. "
             "Depth may be all holes, or the extrinsics may not take camera to world, in metres and OpenCV's axes.",
         )
         return stacked
@@ -69,8 +69,8 @@ class SpatialFamily(Family[C]):
         cameras = tuple(camera for camera in robot.cameras if camera.depth)
         require(
             cameras,
-            f"{self.name} models need depth, and no camera of {robot.name!r} has any. Record it (`deft collect --depth`), "
-            "or name its column in a robot file.",
+            f"{self.name} models need depth, and no camera of {robot.name!r} has any. "
+            "Record it (`deft collect --depth`), or name its column in a robot file.",
         )
         hands_of(robot := replace(robot, cameras=cameras))
         fitted = fit(replace(robot, action=tuple(replace(group, relative_to=None) for group in robot.action)), True)

@@ -92,5 +92,5 @@ def require_calibration(calibration: Calibration, size: tuple[int, ...], name: s
     is_rigid = np.allclose(turn @ turn.mT, np.eye(3), atol=0.01) and np.allclose(pose[..., 3, :], (0, 0, 0, 1))
     require(
         is_rigid and np.isfinite(pose).all() and (np.linalg.det(turn) > 0).all(),
-        f"The extrinsics of {name} are no rotation and shift. They take camera to world, with a last row of 0, 0, 0, 1.",
+        f"The extrinsics of {name} are no rotation and shift. They take camera to world, and end in 0, 0, 0, 1.",
     )

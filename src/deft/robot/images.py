@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Self
 
 import cv2
 import numpy as np
@@ -76,7 +76,7 @@ class SquareRule:
         _check_size(height, width)
         return self.side, self.side
 
-    def resized(self, side: int | None, multiple: int) -> "SquareRule":
+    def resized(self, side: int | None, multiple: int) -> Self:
         require(
             not side or side % multiple == 0, f"This model's pictures are a multiple of {multiple} a side, not {side}."
         )

@@ -104,7 +104,10 @@ class Robot:
             return " delta" if group.delta else " target"
 
         lines = [f"Robot {self.name!r}" + (f", {self.fps:g} steps a second" if self.fps else "")]
-        lines += [f"  camera   {c.name} {'x'.join(map(str, c.size or ()))}{' with depth' * bool(c.depth)}" for c in self.cameras]
+        lines += [
+            f"  camera   {c.name} {'x'.join(map(str, c.size or ()))}{' with depth' * bool(c.depth)}"
+            for c in self.cameras
+        ]
         for kind in ("state", "action", "physics"):
             lines += [f"  {kind:8} {group.name} [{group.width}]{meaning(group)}" for group in getattr(self, kind)]
         return "\n".join(lines)

@@ -101,9 +101,14 @@ def _view(observation: Observation, camera: Camera, size: tuple[int, ...]) -> Vi
         given.append(section.get(camera.name, getattr(camera.depth, kind, None) or None))
         require(given[-1] is not None, f"The observation lacks the {kind} of {name}, which this 3D policy needs.")
     depth = _array(given[0], f"The depth of {name}")
-    require(depth.shape in (size, (*size, 1)), f"The depth of {name} has shape {list(depth.shape)}, and its picture {size}.")
+    require(
+        depth.shape in (size, (*size, 1)), f"The depth of {name} has shape {list(depth.shape)}, and its picture {size}."
+    )
     is_metres = depth.dtype.kind == "f"
-    require(is_metres or depth.dtype == np.uint16, f"The depth of {name} is float metres or uint16 millimetres, not {depth.dtype}.")
+    require(
+        is_metres or depth.dtype == np.uint16,
+        f"The depth of {name} is float metres or uint16 millimetres, not {depth.dtype}.",
+    )
     calibration = Calibration(*(numbers(x, f"The calibration of {name}") for x in given[1:]))
     require(all(x.ndim == 2 for x in calibration), f"The calibration of {name} is a 3x3 and a 4x4 matrix.")
     require_calibration(calibration, size, name)

@@ -180,7 +180,11 @@ class Session:
         if model.follows_thing and (self._thing is None or reading.thing is not None):
             model.views(views)  # a fault in depth is named before a detector is asked
             first = model.robot.camera_names[0]
-            found = model.find_thing(reading.images[first][-1], reading.views[first]) if reading.thing is None else reading.thing
+            found = (
+                model.find_thing(reading.images[first][-1], reading.views[first])
+                if reading.thing is None
+                else reading.thing
+            )
             self._thing = spread(found, model.config.queries)[None, None]
         return model.with_depth(query, views, self._thing)
 

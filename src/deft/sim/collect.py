@@ -20,7 +20,13 @@ ATTEMPTS = 20
 MAX_LANES = 4
 
 
-def collect(task: str | Sequence[str] | Mapping[str, int], out: str | Path, episodes: int = 50, seed: int = 0, depth: bool = False) -> Path:
+def collect(
+    task: str | Sequence[str] | Mapping[str, int],
+    out: str | Path,
+    episodes: int = 50,
+    seed: int = 0,
+    depth: bool = False,
+) -> Path:
     """Write `episodes` successful demonstrations of each task as a LeRobot dataset. A mapping gives each its count."""
     counts = task if isinstance(task, Mapping) else dict.fromkeys([task] if isinstance(task, str) else task, episodes)
     require(counts, "Name at least one task.")
@@ -35,7 +41,9 @@ def collect(task: str | Sequence[str] | Mapping[str, int], out: str | Path, epis
 
     def recordings() -> Iterator[Recording]:
         with progress("Collecting demonstrations", sum(counts.values())) as report:
-            found = (recording for name, count in counts.items() for recording in _demonstrations(name, count, seed, depth))
+            found = (
+                recording for name, count in counts.items() for recording in _demonstrations(name, count, seed, depth)
+            )
             for done, recording in enumerate(found, 1):
                 report(done)
                 yield recording

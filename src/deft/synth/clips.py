@@ -101,8 +101,10 @@ class Maker:
         self.generator: Generator
         if settings.animator:
             editor = Editor(settings.editor, settings.steps) if settings.editor else None
-            instructor = self._chat and Instructor(self._chat, [e.instructions[0] for e in dataset.episodes])
-            self.generator = Imagined(dataset, Animator(settings.animator, settings.steps), editor, instructor, simulator)
+            instructor = Instructor(self._chat, [e.instructions[0] for e in dataset.episodes]) if self._chat else None
+            self.generator = Imagined(
+                dataset, Animator(settings.animator, settings.steps), editor, instructor, simulator
+            )
         elif simulator:
             self.generator = Simulated(simulator, self._cameras)
         self._inverse = functools.cache(lambda: InverseModel(plan.inverse))  # not trained yet
@@ -137,7 +139,9 @@ class Maker:
             return replace(note, is_kept=False, remark=str(error))
 
     def _generated(self, note: Note, folder: Path) -> Note:
-        instruction, videos = self.generator.generate(scene := Scene("synthesis", self._plan.settings.seed, note.number))
+        instruction, videos = self.generator.generate(
+            scene := Scene("synthesis", self._plan.settings.seed, note.number)
+        )
         self._film(folder, {name: frames[:-1] for name, frames in videos.items()})
         note, labelled = replace(note, instruction=instruction), self._inverse().label(videos)
         if self._simulator:

@@ -44,7 +44,7 @@ def v_jepa(name: str) -> Encoder:
     side, grid = model.config.crop_size, model.config.crop_size // model.config.patch_size
 
     def encode(frames: Sequence[np.ndarray]) -> Tensor:
-        found, padded = [], [*frames, *frames[-1:] * (-len(frames) % WINDOW)]
+        found, padded = [], [*frames, *[frames[-1]] * (-len(frames) % WINDOW)]
         for first in range(0, len(padded), WINDOW):
             pixels = torch.from_numpy(np.stack([cv2.resize(x, (side, side)) for x in padded[first : first + WINDOW]]))
             video = imagenet_planes(pixels)[None].to(model.device, model.dtype)
@@ -91,7 +91,7 @@ class Probe:
         self._encode, self._stride = v_jepa(encoder) if encoder else differences, max(1, round(fps / RATE))
 
     def fit(self, alike: Iterable[tuple[Videos, Videos]], seed: int = 0) -> Calibration:
-        """`alike` gives pairs of equal length. Each also makes two negatives: shifted in time, and with the one before."""
+        """`alike` gives pairs of equal length. Each makes two negatives: shifted in time, and with the one before."""
         random, triples, other = np.random.default_rng(seed), [], None
         for clip, twin in alike:
             steps, own = np.arange(len(next(iter(clip.values())))), self._tokens(clip)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError
@@ -26,13 +27,17 @@ def _recording(dataset: Dataset, plan: Plan, note: Note) -> Recording:
     videos = {name: folder / f"{i}.mp4" for i, name in enumerate(dataset.robot.camera_names)}
     names, state, action, length = episode.rows.columns(), episode.state, episode.action, len(episode)
     instruction: str | list[str] = episode.instructions
-    columns = {name: episode.column(name).reshape(length, -1).any(1) for name in COLUMNS if name in names}
+    columns: dict[str, Any] = {
+        name: episode.column(name).reshape(length, -1).any(1) for name in COLUMNS if name in names
+    }
     if not plan.makes_motion:
         columns |= {name: episode.column(name) for name in names if name == "subtask" or name.startswith("objects.")}
     elif note.generator != RECORDED:
         with reading(folder / LABELS, SafetensorError):
             labels = load_file(folder / LABELS)
-            state, action = ({n: labels[f"{kind}/{n}"] for n in own} for kind, own in (("state", state), ("action", action)))
+            state, action = (
+                {n: labels[f"{kind}/{n}"] for n in own} for kind, own in (("state", state), ("action", action))
+            )
         instruction, length = note.instruction, len(next(iter(action.values())))
         columns = {name: np.full(length, name != CORRECTED) for name in columns}
     facts = {

@@ -61,7 +61,9 @@ class Instructor:
     def _some_parts(self, random: np.random.Generator) -> Parts:
         return self._chat.ask(SPLIT, self._known[random.integers(len(self._known))], Parts)
 
-    def _write(self, rule: str, given: dict[str, object], picture: np.ndarray, random: np.random.Generator) -> str | None:
+    def _write(
+        self, rule: str, given: dict[str, object], picture: np.ndarray, random: np.random.Generator
+    ) -> str | None:
         examples = [self._known[i] for i in random.permutation(len(self._known))[:EXAMPLES]]
         text = json.dumps(given | {"examples": examples}, ensure_ascii=False)
         proposal = self._chat.ask(WRITE.format(rule), text, Proposal, [picture])

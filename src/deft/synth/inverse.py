@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -84,7 +85,9 @@ def train_inverse(
             with progress("Making examples for the inverse model", count) as report:
                 for done, (videos, state, action) in enumerate(examples, 1):
                     length = len(videos[cameras[0]]) - 1
-                    signals = {f"action.{n}": x for n, x in action.items()} | {f"state.{n}": x for n, x in state.items()}
+                    signals = {f"action.{n}": x for n, x in action.items()} | {
+                        f"state.{n}": x for n, x in state.items()
+                    }
                     targets = {key: x[:length] for key, x in signals.items()}
                     yield Recording(INSTRUCTION, _pairs(videos, gap, rule), {"none": np.zeros((length, 1))}, targets)
                     report(done)
@@ -92,8 +95,8 @@ def train_inverse(
         if not (out / f"{name}-data").exists():
             write_dataset(out / f"{name}-data", twin, recordings())
         learned.append(open_dataset(out / f"{name}-data", twin))
-        recipe = {"horizon": gap, "shift": 0, "trim_idle": False, "skip_bad": True, "holdout": 0, "seed": seed}
-        return train_policy(start, learned, out / name, steps=steps, picture_side=side, **recipe)
+        recipe: dict[str, Any] = {"horizon": gap, "shift": 0, "trim_idle": False, "skip_bad": True, "holdout": 0}
+        return train_policy(start, learned, out / name, steps=steps, picture_side=side, seed=seed, **recipe)
 
     def played(number: int, action: dict[str, np.ndarray]) -> Labelled:
         assert simulator
@@ -110,7 +113,9 @@ def train_inverse(
     copies = (played(i, strayed(episodes[i % len(episodes)])) for i in range(replays))
     first = learn("recorded", model, itertools.chain(recorded, copies), len(episodes) + replays)
     scenes = (Scene("practice", seed, replays + i) for i in range(replays))
-    own = (played(scene.number, action) for scene, action in label_scenes(InverseModel(first), simulator, scenes, cameras))
+    own = (
+        played(scene.number, action) for scene, action in label_scenes(InverseModel(first), simulator, scenes, cameras)
+    )
     return learn("replayed", first, own, replays)
 
 
@@ -128,7 +133,10 @@ def _pairs(videos: Videos, gap: int, rule: PictureRule) -> dict[str, list[np.nda
     pairs = {}
     for name, video in videos.items():
         frames = list(map(rule.apply, video))
-        pairs[f"{name}.now"], pairs[f"{name}.later"] = frames[:-1], (frames[gap:] + frames[-1:] * gap)[: len(frames) - 1]
+        pairs[f"{name}.now"], pairs[f"{name}.later"] = (
+            frames[:-1],
+            (frames[gap:] + frames[-1:] * gap)[: len(frames) - 1],
+        )
     return pairs
 
 

@@ -61,12 +61,16 @@ def synthesize(
     require(task or not settings.video_encoder, "The probe needs replays, so --video-encoder needs --task.")
     _require_usable(dataset, out)
     make = functools.partial(open_task, task) if isinstance(task, str) else task
-    plan = Plan(str(dataset.root.resolve()), str(Path(robot).resolve()) if robot else None, out.resolve(), settings, make)
+    plan = Plan(
+        str(dataset.root.resolve()), str(Path(robot).resolve()) if robot else None, out.resolve(), settings, make
+    )
     with plan.simulator() as simulator:
         if simulator:
             dataset.robot.without_depth().require_signals_of(simulator.robot, f"the task {simulator.name}")
     if plan.makes_motion:
-        require(Origin.open(settings.inverse_model).family.name in ("rldx", "pi"), "The inverse model is an RLDX or a pi.")
+        require(
+            Origin.open(settings.inverse_model).family.name in ("rldx", "pi"), "The inverse model is an RLDX or a pi."
+        )
     own = len(dataset.episodes)
     total = own + (settings.episodes or (SIMULATED_CLIPS if task and not settings.animator else 3 * own))
     job = asdict(settings) | {"data": plan.data, "robot": plan.robot, "task": simulator and simulator.name}
@@ -85,7 +89,9 @@ def synthesize(
         kept, rejected = ([note for note in notes[own:] if note.is_kept == is_kept] for is_kept in (True, False))
         replays = [note.completes for note in notes if note.completes is not None]
         completed = float(np.mean(replays)) if replays else None
-        made = Synthesis(str(out / "dataset"), str(out / "index.html"), own, len(kept), len(rejected), completed, calibration)
+        made = Synthesis(
+            str(out / "dataset"), str(out / "index.html"), own, len(kept), len(rejected), completed, calibration
+        )
         shown = {"kept": kept, "rejected": rejected, "most": SHOWN, "judge": settings.chat}
         write_page(out, "synth/review.html", **shown, made=made, cameras=dataset.robot.camera_names)
     return made
@@ -105,7 +111,16 @@ def _prepare(plan: Plan, dataset: Dataset) -> Calibration | None:
     settings = plan.settings
     with plan.simulator() as simulator:
         model, steps = settings.inverse_model, settings.inverse_steps
-        train_inverse(dataset, plan.inverse.parent, model, steps, simulator, settings.replays, settings.seed, settings.inverse_side)
+        train_inverse(
+            dataset,
+            plan.inverse.parent,
+            model,
+            steps,
+            simulator,
+            settings.replays,
+            settings.seed,
+            settings.inverse_side,
+        )
         if not simulator:
             return None
         probe = Probe(dataset.robot.fps or 1, settings.video_encoder)
@@ -125,5 +140,8 @@ def _alike(plan: Plan, simulator: Scripted, cameras: list[str]) -> Iterator[tupl
     with progress("Making examples for the probe", count) as report:
         for scene, action in label_scenes(InverseModel(plan.inverse), simulator, scenes, cameras):
             near = disturbed(action, LABEL_ERROR * random.random(), random, is_steady=False)
-            yield replay(simulator, scene, action, cameras, True)[0].videos, replay(simulator, scene, near, cameras)[0].videos
+            yield (
+                replay(simulator, scene, action, cameras, True)[0].videos,
+                replay(simulator, scene, near, cameras)[0].videos,
+            )
             report(scene.number + 1)

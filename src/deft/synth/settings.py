@@ -19,7 +19,9 @@ class Settings:
     animator: str | None = setting(None, "An image-to-video model that makes new motions: Cosmos Predict or Wan.")
     editor: str | None = setting(None, "A FLUX that edits the animator's first frames.")
     steps: int = setting(30, "Of those models' solvers.", 1)
-    chat: str | None = setting(None, "A vision-language model that judges clips, and writes the animator's instructions.")
+    chat: str | None = setting(
+        None, "A vision-language model that judges clips, and writes the animator's instructions."
+    )
     endpoint: str | None = setting(None, "Ask for --chat at this OpenAI-compatible address, such as http://host/v1.")
     inverse_model: str = setting("rldx-tiny", "What the inverse dynamics model starts from, as for deft train.")
     inverse_steps: int = setting(1200, "Of training it, in each round.", 1)
@@ -31,4 +33,7 @@ class Settings:
         require_ranges(self)
         require(self.chat or not self.endpoint, "Name the endpoint's model with --chat.")
         require(self.animator or not self.editor, "--editor changes the first frames of an --animator. Name one.")
-        require(not (self.animator and self.restyler), "Give --animator or --restyler. The result of one can feed the other.")
+        require(
+            not (self.animator and self.restyler),
+            "Give --animator or --restyler. The result of one can feed the other.",
+        )

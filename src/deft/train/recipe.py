@@ -46,7 +46,9 @@ class Recipe:
     frames: int | None = setting(None, "Frames that the model sees, if not its own number.", **POSITIVE)
     physics_weight: float | None = setting(None, "Of the loss on the physical signal's future; 0 predicts none.")
     trained_delay: int | None = setting(None, "Train Real-Time Chunking for delays up to this.")
-    flow_weight: float | None = setting(None, "Of pi's flow loss, where 0 leaves out the action expert; or of PPI's point flow.")
+    flow_weight: float | None = setting(
+        None, "Of pi's flow loss, where 0 leaves out the action expert; or of PPI's point flow."
+    )
     insulate: bool = setting(False, "Keep the gradient of pi's action expert out of the backbone.")
     action_tokens: Literal["rare", "integers"] | None = setting(None, "Which tokens stand for RT-2's bins.")
     head: Literal["serial", "tokens", "l1"] | None = setting(
@@ -90,7 +92,9 @@ class Recipe:
 
     shift: float = setting(0.03, "The most that a picture moves, as a share of its shorter side.", **SHARE)
     rotation: float = setting(0.0, "The most that a picture turns, in degrees.")
-    scene_shift: float | None = setting(None, "The most that BridgeVLA's cloud moves, as a share of the workspace.", **SHARE)
+    scene_shift: float | None = setting(
+        None, "The most that BridgeVLA's cloud moves, as a share of the workspace.", **SHARE
+    )
     scene_turn: float | None = setting(None, "The most that it turns, in degrees.")
     brightness: float = setting(0.0, "The most that it changes, as a share.", **SHARE)
     contrast: float = setting(0.0, "The most that it changes, as a share.", **SHARE)

@@ -74,7 +74,10 @@ class Origin:
         def episodes() -> Iterator[tuple[Signals, Signals]]:
             return ((episode.state, episode.action) for part in parts for episode in part.steps.episodes)
 
-        robots = {name: robot if isinstance(config.images, DepthRule) else robot.without_depth() for name, robot in robots.items()}
+        robots = {
+            name: robot if isinstance(config.images, DepthRule) else robot.without_depth()
+            for name, robot in robots.items()
+        }
         scalings = {name: self.family.scaling(config, robot, fit) for name, robot in robots.items()}
         texts = [text for part in parts for text in part.steps.texts]
         for text in recipe.paraphrases:

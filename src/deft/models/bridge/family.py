@@ -29,7 +29,9 @@ RADIUS = 0.006  # of a view's side
 def on_vlm(vlm: VLMConfig) -> BridgeConfig:
     """The pictures come first, so they see the instruction only if attention goes both ways."""
     side = 256 if vlm.tower.form == "qwen" else vlm.tower.position_grid * vlm.tower.patch
-    return BridgeConfig(replace(vlm, causal=False, tied=True), DepthRule(256), side, RADIUS * side, 2 * vlm.decoder.width)
+    return BridgeConfig(
+        replace(vlm, causal=False, tied=True), DepthRule(256), side, RADIUS * side, 2 * vlm.decoder.width
+    )
 
 
 TINY = replace(talker.TINY, tower=replace(talker.TINY.tower, position_grid=6))

@@ -82,6 +82,7 @@ class BridgeModel(SpatialModel):
         return {group.name: found[group.name].astype(np.float32) for group in self.robot.action}
 
     def batch(self, samples: Samples, jitter: np.ndarray | float = 0) -> Batch:
+        assert samples.is_direct is not None
         (hand,), next_ = self.hands, {name: x[:, 0] for name, x in samples.keyposes.items()}
         pose = hand.matrix(next_[hand.pose.name]).astype(np.float32)
         pose[:, :3, 3] = self.config.workspace.to_cube(pose[:, :3, 3])
@@ -118,14 +119,19 @@ class BridgeModel(SpatialModel):
         coarse, fine = _surprise(both, gaussians(project(torch.cat([at, offset])), config.side, SIGMA)).chunk(2)
         bins = angle_bins(pose[:, :3, :3])
         angles, flags = network.read_out(both.features[len(at) :], offset, bins)
-        terms = {"heatmaps": (coarse + fine) / 2, "flags": F.cross_entropy(flags.mT, batch.flags, reduction="none").sum(1)}
+        terms = {
+            "heatmaps": (coarse + fine) / 2,
+            "flags": F.cross_entropy(flags.mT, batch.flags, reduction="none").sum(1),
+        }
         if config.rotates:
             terms["angles"] = F.cross_entropy(angles.mT, bins, reduction="none").sum(1)
         return {name: x / over[0] for name, x in (terms | {"loss": torch.stack([*terms.values()]).sum(0)}).items()}
 
     def _prompts(self, texts: Sequence[str], bucket: int = 1) -> Tensor:
         template = self.config.vlm.template
-        return pad_ids([[*template.before_prompt, *self.tokenize(text), *template.after_prompt] for text in texts], bucket)
+        return pad_ids(
+            [[*template.before_prompt, *self.tokenize(text), *template.after_prompt] for text in texts], bucket
+        )
 
 
 def angle_bins(turn: Tensor) -> Tensor:  # [B, 3, 3] -> [B, 3]
@@ -133,7 +139,9 @@ def angle_bins(turn: Tensor) -> Tensor:  # [B, 3, 3] -> [B, 3]
     sine = -turn[:, 2, 0]
     is_locked = sine.abs() > UPRIGHT
     x = torch.where(is_locked, (-turn[:, 1, 2]).atan2(turn[:, 1, 1]), turn[:, 2, 1].atan2(turn[:, 2, 2]))
-    angles = torch.stack([x, torch.where(is_locked, sine.sign(), sine).asin(), turn[:, 1, 0].atan2(turn[:, 0, 0]) * ~is_locked], 1)
+    angles = torch.stack(
+        [x, torch.where(is_locked, sine.sign(), sine).asin(), turn[:, 1, 0].atan2(turn[:, 0, 0]) * ~is_locked], 1
+    )
     return ((angles / math.pi + 1) * (BINS / 2)).round().long() % BINS
 
 

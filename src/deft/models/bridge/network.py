@@ -70,9 +70,13 @@ class ConvexUpsampler(nn.Module):
 
     def __init__(self, width: int, hidden: int, stride: int) -> None:
         super().__init__()
-        first, second, third = (nn.Conv2d(*sizes, 3, padding=1) for sizes in ((width, hidden), (hidden, hidden), (hidden, 1)))
+        first, second, third = (
+            nn.Conv2d(*sizes, 3, padding=1) for sizes in ((width, hidden), (hidden, hidden), (hidden, 1))
+        )
         self.net_out, self.stride = nn.Sequential(first, nn.ReLU(), second, nn.ReLU(), third), stride
-        self.net_mask = nn.Sequential(nn.Conv2d(width, hidden, 3, padding=1), nn.ReLU(), nn.Conv2d(hidden, 9 * stride**2, 1))
+        self.net_mask = nn.Sequential(
+            nn.Conv2d(width, hidden, 3, padding=1), nn.ReLU(), nn.Conv2d(hidden, 9 * stride**2, 1)
+        )
 
     def forward(self, x: Tensor) -> Tensor:  # [N, D, h, w] -> [N, h * stride, w * stride]
         mixes = (0.1 * self.net_mask(x).float()).unflatten(1, (9, -1)).softmax(1)

@@ -50,11 +50,15 @@ class StoredBridge(Stored):
             self.files.add_pickled(tuned[0], entry="model_state")
         self.robots, self.provides = (["rlbench"], "") if tuned else ([], r"(backbone|upsampler)\.")
         top = next(name.partition("up0.")[0] for name in [*self.files, "up0."] if "up0." in name)
-        gemma = next(name.partition("vision_tower.")[0] for name in [*self.files, "vision_tower."] if "vision_tower." in name)
+        gemma = next(
+            name.partition("vision_tower.")[0] for name in [*self.files, "vision_tower."] if "vision_tower." in name
+        )
         text = f"{gemma}language_model." + "model." * any(".language_model.model." in f".{name}" for name in self.files)
         self._names = [*hub.backbone(gemma, hub.paligemma_tower(self.files), text, ""), ("", top, HEADS)]
         vlm = paligemma_sizes(self.files, self._names)
-        self._config = on_vlm(replace(vlm, template=replace(vlm.template, after_prompt=tuple(self.tokenizer.encode("\n").ids))))
+        self._config = on_vlm(
+            replace(vlm, template=replace(vlm.template, after_prompt=tuple(self.tokenizer.encode("\n").ids)))
+        )
 
     def config(self, robot: str | None) -> BridgeConfig:
         return replace(self._config, **ON_RLBENCH) if robot else self._config  # type: ignore[arg-type]

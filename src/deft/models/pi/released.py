@@ -133,7 +133,10 @@ def paligemma_tokenizer(beside: Path) -> Tokenizer:
 def paligemma_sizes(files: TensorFiles, names: hub.Table) -> VLMConfig:
     shape = functools.partial(_shape, files, names)
     width, _, patch, _ = shape("backbone.tower.patches.weight")
-    grid, mlp_width = math.isqrt(shape("backbone.tower.positions")[0]), shape("backbone.tower.blocks.0.mlp.up.weight")[0]
+    grid, mlp_width = (
+        math.isqrt(shape("backbone.tower.positions")[0]),
+        shape("backbone.tower.blocks.0.mlp.up.weight")[0],
+    )
     depth = _depth(files, names, "backbone.tower.blocks")
     tower = TowerConfig(width, depth, VISION_HEADS, mlp_width, patch, grid, (), 1, "paligemma")
     return hub.paligemma(tower, _decoder(files, names, "backbone.decoder", False), shape("backbone.words")[0], TEMPLATE)

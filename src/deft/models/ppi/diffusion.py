@@ -33,5 +33,7 @@ def _mix(step: Tensor) -> tuple[Tensor, Tensor]:
 @functools.cache
 def _signal(device: torch.device) -> Tensor:  # -> [1000, 10]
     scheduler = import_extra("diffusers", "vision").DDPMScheduler
-    position, rotation = (scheduler(beta_schedule=kind).alphas_cumprod for kind in ("scaled_linear", "squaredcos_cap_v2"))
+    position, rotation = (
+        scheduler(beta_schedule=kind).alphas_cumprod for kind in ("scaled_linear", "squaredcos_cap_v2")
+    )
     return torch.stack([position] * 3 + [rotation] * 7, 1).to(device)

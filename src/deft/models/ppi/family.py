@@ -66,7 +66,9 @@ class PPIFamily(SpatialFamily[PPIConfig]):
         segmenter: str | None = None,
     ) -> PPIConfig:
         images, queries = config.images.resized(picture_side, 4), config.queries * ("flow" not in without)
-        require(images.side**2 >= config.points, f"Pictures of {images.side} a side have too few points for this model.")
+        require(
+            images.side**2 >= config.points, f"Pictures of {images.side} a side have too few points for this model."
+        )
         require(not queries or thing or config.thing, "Name what the hands move with --thing, or add --without flow.")
         return replace(
             config,

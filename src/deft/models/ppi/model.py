@@ -54,7 +54,9 @@ class PPIModel(SpatialModel):
 
     def state(self, state: Signals, jitter: np.ndarray | float = 0) -> Tensor:
         places = [self.config.workspace.to_cube(state[hand.state][..., :3]) for hand in self.hands]
-        return torch.from_numpy(np.concatenate([self.scaling.encode_state(state) + jitter, *places], -1, dtype=np.float32))
+        return torch.from_numpy(
+            np.concatenate([self.scaling.encode_state(state) + jitter, *places], -1, dtype=np.float32)
+        )
 
     def look(self, run: Run, job: Job) -> Scene:
         query, ids = job.query, self._ids(job.instructions, BUCKET if self.is_on_gpu else 1)
@@ -64,7 +66,7 @@ class PPIModel(SpatialModel):
     def act(self, run: Run, job: Job) -> Answer:
         scene, box, thing = self.look(run, job), self.config.workspace, job.query.thing
         flows = run(self.network, scene, job.query.noise)
-        shown = {"keyposes": x.unflatten(2, (-1, POSE))[..., :3] for x in flows[1:]}
+        shown = {"keyposes": flows[1].unflatten(2, (-1, POSE))[..., :3]} if self.config.has_keyposes else {}
         if thing is not None:
             shown["point_flow"] = torch.cat([thing[:, None].to(scene.flow.device), scene.flow], 1)
         return Answer(flows, spatial={name: box.in_world(x) for name, x in shown.items()})
@@ -129,7 +131,9 @@ class PPIModel(SpatialModel):
         if not self.config.encoder:
             return None
         pictures = torch.cat(images, 1)
-        return patch_features(self.config.encoder, pictures.flatten(0, 1), self.config.grid).unflatten(0, pictures.shape[:2])
+        return patch_features(self.config.encoder, pictures.flatten(0, 1), self.config.grid).unflatten(
+            0, pictures.shape[:2]
+        )
 
     def _ids(self, texts: Sequence[str], bucket: int = 1) -> Tensor:
         return pad_ids(list(map(self.tokenize, texts)), bucket, least=1)

@@ -1,6 +1,6 @@
 """Three stages of attention with 3D rotary positions: point flow, keyposes, and each step's poses.
 
-Unlike the paper's, the first stage is not told the diffusion step. So the scene and its flow are worked out once a plan.
+Unlike the paper's, the first stage is not told the diffusion step. So a plan encodes its scene and flow once.
 """
 
 from dataclasses import dataclass
@@ -196,7 +196,10 @@ class PPI(nn.Module):
         x = self.pose(noisy[..., : 9 if config.rotates else 3].type_as(self.words)) + self.hands
         x = x + sinusoid(order, config.width)[:, None].type_as(x) + scene.words[:, None, None]
         poses = self.cross(self._placed(x.flatten(1, 2), noisy[..., :3].flatten(1, 2)), code, scene.caches)
-        steps, keys = (Tokens(*parts) for parts in zip(*(x.tensor_split([config.horizon * config.hands], 1) for x in poses), strict=True))
+        steps, keys = (
+            Tokens(*parts)
+            for parts in zip(*(x.tensor_split([config.horizon * config.hands], 1) for x in poses), strict=True)
+        )
         earlier, found = scene.tokens, []
         if self.key_stage:
             keyposes, earlier = self.key_stage(keys, earlier, code)

@@ -50,8 +50,14 @@ class Abstraction(nn.Module):
 
     def __init__(self, inputs: int, level: Level) -> None:
         super().__init__()
-        self.level, self.features, self.offsets = level, nn.Linear(inputs, level.widths[0]), nn.Linear(3, level.widths[0])
-        self.mlp = nn.Sequential(*(x for pair in itertools.pairwise(level.widths) for x in (nn.ReLU(), nn.Linear(*pair))))
+        self.level, self.features, self.offsets = (
+            level,
+            nn.Linear(inputs, level.widths[0]),
+            nn.Linear(3, level.widths[0]),
+        )
+        self.mlp = nn.Sequential(
+            *(x for pair in itertools.pairwise(level.widths) for x in (nn.ReLU(), nn.Linear(*pair)))
+        )
 
     def forward(self, points: Tensor, x: Tensor) -> Tensor:  # [B, N, 3] in metres, [B, N, C] -> [B, centres, C']
         level, centres = self.level, points[:, : self.level.centres]

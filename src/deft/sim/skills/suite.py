@@ -67,7 +67,7 @@ class Skill(Scripted):
         self._settle()
 
     def observe(self, cameras: Iterable[str] | None = None, depth: bool = False) -> dict[str, Any]:
-        """With `depth`, each camera also gives float32 [h, w] in metres. A robot that has depth gives its calibration too."""
+        """`depth` adds float32 [h, w] in metres. A robot that has depth gives it anyway, with its calibration."""
         names, renderer = self.robot.camera_names if cameras is None else cameras, self._showing()
         seen = {"state": self._state, "physics": self._physics, "instruction": self.task.instruction}
         if not (depth or self.robot.depth_names):
