@@ -119,7 +119,7 @@ def measure(root: Path, run: str) -> dict[str, Any]:
         made = deft.synthesize(data, root / "job", TASK, episodes=CLIPS)
         return asdict(made) | {name: replayed(root / "job/inverse" / name) for name in ("recorded", "replayed")}
     if run == "inverse-alone":
-        return replayed(train_inverse(deft.open_dataset(data), root / run, steps=600))
+        return replayed(train_inverse(deft.open_dataset(data), root / run))
     recipe = RECIPE | {"recorded": {"steps": 1000}, "augmented": AUGMENTED | {"steps": 1000}}.get(run, {})
     data, began = data if run in ("recorded", "augmented") else dataset_for(root, run), time.process_time()
     policy = deft.train_policy("rldx-tiny", data, root / "runs" / run, **recipe)

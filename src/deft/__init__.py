@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from deft.evaluate.precision import fp8_drift
     from deft.evaluate.recorded import evaluate_data
     from deft.evaluate.rollouts import evaluate_task
+    from deft.navigation.scores import navigate
+    from deft.navigation.survey import map_bags
     from deft.nn.fast import FastTokenizer
     from deft.robot.robot import Robot
     from deft.runtime.chunk import Chunk
@@ -51,6 +53,8 @@ __all__ = [
     "import_hdf5",
     "load",
     "make_questions",
+    "map_bags",
+    "navigate",
     "open_dataset",
     "push",
     "reword",
@@ -76,6 +80,8 @@ _HOMES = {
     "evaluate.precision": ("fp8_drift",),
     "evaluate.recorded": ("evaluate_data",),
     "evaluate.rollouts": ("evaluate_task",),
+    "navigation.scores": ("navigate",),
+    "navigation.survey": ("map_bags",),
     "nn.fast": ("FastTokenizer",),
     "robot.robot": ("Robot",),
     "runtime.chunk": ("Chunk",),

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from deft.cli import adapt, bench, collect, data, demo, evaluate, serve, share, synth, train, verify
+from deft.cli import adapt, bench, collect, data, demo, evaluate, navigate, serve, share, synth, train, verify
 from deft.errors import DeftError
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
@@ -21,6 +21,8 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "adapt": adapt.main,
     "synth": synth.main,
     "synth vqa": synth.vqa,
+    "navigate": navigate.main,
+    "navigate map": navigate.map_bags,
     "serve": serve.main,
     "verify": verify.main,
     "bench": bench.main,

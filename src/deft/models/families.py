@@ -9,6 +9,7 @@ from deft.files import read_json
 from deft.models.bridge.family import BRIDGE
 from deft.models.bridge.released import TUNED, StoredBridge
 from deft.models.family import Family
+from deft.models.inverse import INVERSE
 from deft.models.pi.family import PI
 from deft.models.pi.released import StoredPi
 from deft.models.ppi.family import PPI
@@ -21,7 +22,7 @@ from deft.models.rt2.family import RT2
 from deft.models.rt2.released import StoredOFT
 from deft.models.stored import Stored
 
-FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (RLDX, PI, RDT, RT2, BRIDGE, PPI)}
+FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (RLDX, PI, RDT, RT2, BRIDGE, PPI, INVERSE)}
 SMOL, QWEN = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "Qwen/Qwen3-VL-2B-Instruct"
 PRETRAINED = {"rldx-small": SMOL, "rldx-2b": QWEN, "rt2-small": f"rt2:{SMOL}", "rt2-2b": f"rt2:{QWEN}"}
 PRETRAINED |= {"bridge-small": f"bridge:{SMOL}"}

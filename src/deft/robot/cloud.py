@@ -64,6 +64,11 @@ def unproject(view: View) -> Tensor:  # -> [..., h, w, 3] in the world
     return torch.addcmul(origin, rays, depth[..., None])
 
 
+def world_points(view: View) -> np.ndarray:
+    """The same, for arrays."""
+    return unproject(View(*(torch.tensor(x, dtype=torch.float32) for x in view))).numpy()
+
+
 def fuse_features(points: Tensor, views: View, maps: Tensor) -> Tensor:  # [B, N, 3], [B, V, C, h', w'] -> [B, N, C]
     """Each point's features from the views that see it, less from those that see a surface behind it."""
     depth, k, pose = views

@@ -33,6 +33,11 @@ class View(NamedTuple):
     intrinsics: Any  # [..., 3, 3]
     extrinsics: Any  # [..., 4, 4]
 
+    def thinned(self, columns: int) -> "View":
+        """One picture's every few pixels, as arrays. At least this many `columns` are left."""
+        every = max(1, self.depth.shape[1] // columns)
+        return View(self.depth[::every, ::every], self.intrinsics / [[every], [every], [1]], self.extrinsics)
+
 
 @dataclass(frozen=True)
 class DepthRule(SquareRule):

@@ -1,6 +1,6 @@
-"""The inverse dynamics model: two frames in, and out the states and actions between them.
+"""The inverse dynamics model: a frame and two later ones in, and out the states and actions that follow it.
 
-It is an ordinary flow policy, for a robot whose cameras are each there twice and which feels nothing.
+It is an ordinary flow policy, for a robot whose cameras are each there three times and which feels nothing.
 """
 
 import contextlib
@@ -25,9 +25,9 @@ from deft.synth.replay import Labelled, disturbed, replay
 from deft.train.start import Origin
 from deft.train.trainer import train_policy
 
-GAP = 0.1  # seconds between the two frames
+GAP = 0.1  # seconds that are labelled at once
+MOMENTS = {"now": 0, "next": 1, "later": 4}  # in gaps; one step does not show how far off a target is
 BATCH = 32
-SMALL_SIDE = 32  # pixels, for a model from random weights
 STRAY = 0.5  # of their deviation: how far recorded targets are moved, so that replays reach other places
 INSTRUCTION = "what happened"
 
@@ -40,10 +40,10 @@ class InverseModel:
         """T + 1 frames of each camera give T steps. Each is the median of the windows that hold it."""
         policy, gap, count = self._policy, self._policy.window.horizon, len(next(iter(videos.values()))) - 1
         require(count > 0, "A video needs two frames or more to have an action.")
-        pairs = _pairs(videos, gap, policy.model.config.images)
+        moments = _moments(videos, gap, policy.model.config.images)
         still = {name: np.zeros(shape) for name, shape in policy.model.config.noise_shapes.items()}
         seen = [
-            {"images": {name: x[t] for name, x in pairs.items()}, "state": {"none": [0]}, "instruction": INSTRUCTION}
+            {"images": {name: x[t] for name, x in moments.items()}, "state": {"none": [0]}, "instruction": INSTRUCTION}
             for t in range(count)
         ]
         chunks = []
@@ -62,8 +62,8 @@ class InverseModel:
 def train_inverse(
     dataset: Dataset,
     out: Path,
-    model: str = "rldx-tiny",
-    steps: int = 1200,
+    model: str = "inverse-tiny",
+    steps: int = 2000,
     simulator: Scripted | None = None,
     replays: int = 300,
     seed: int = 0,
@@ -75,7 +75,6 @@ def train_inverse(
     own labels played back. A replay shows exactly what its actions do, whether or not they do the task.
     """
     robot, cameras, origin = dataset.robot, dataset.robot.camera_names, Origin.open(model)
-    side = side or (SMALL_SIDE if origin.is_small else None)
     rule = origin.family.with_settings(origin.config, [robot], {"picture_side": side}).images
     gap, learned = max(1, round(GAP * (robot.fps or 0))), list[Dataset]()
     twin, random = _twin(robot, rule), np.random.default_rng(seed)
@@ -89,7 +88,7 @@ def train_inverse(
                         f"state.{n}": x for n, x in state.items()
                     }
                     targets = {key: x[:length] for key, x in signals.items()}
-                    yield Recording(INSTRUCTION, _pairs(videos, gap, rule), {"none": np.zeros((length, 1))}, targets)
+                    yield Recording(INSTRUCTION, _moments(videos, gap, rule), {"none": np.zeros((length, 1))}, targets)
                     report(done)
 
         if not (out / f"{name}-data").exists():
@@ -129,15 +128,14 @@ def label_scenes(
             yield scene, dict(inverse.label(generator.generate(scene)[1]).action)
 
 
-def _pairs(videos: Videos, gap: int, rule: PictureRule) -> dict[str, list[np.ndarray]]:
-    pairs = {}
+def _moments(videos: Videos, gap: int, rule: PictureRule) -> dict[str, list[np.ndarray]]:
+    """After its end, a video stands still."""
+    moments = {}
     for name, video in videos.items():
-        frames = list(map(rule.apply, video))
-        pairs[f"{name}.now"], pairs[f"{name}.later"] = (
-            frames[:-1],
-            (frames[gap:] + frames[-1:] * gap)[: len(frames) - 1],
-        )
-    return pairs
+        frames, last = list(map(rule.apply, video)), len(video) - 1
+        for moment, gaps in MOMENTS.items():
+            moments[f"{name}.{moment}"] = [frames[min(t + gaps * gap, last)] for t in range(last)]
+    return moments
 
 
 def _twin(robot: Robot, rule: PictureRule) -> Robot:
@@ -145,7 +143,7 @@ def _twin(robot: Robot, rule: PictureRule) -> Robot:
         Camera(name, (height, width), f"observation.images.{name}")
         for camera in robot.cameras
         for height, width in [rule.size(*camera.size or ())]
-        for name in (f"{camera.name}.now", f"{camera.name}.later")
+        for name in (f"{camera.name}.{moment}" for moment in MOMENTS)
     )
     groups = [replace(group, name=f"action.{group.name}", relative_to=None, max_step=()) for group in robot.action]
     groups += [ActionGroup(f"state.{group.name}", group.width) for group in robot.state]

@@ -69,7 +69,8 @@ def synthesize(
             dataset.robot.without_depth().require_signals_of(simulator.robot, f"the task {simulator.name}")
     if plan.makes_motion:
         require(
-            Origin.open(settings.inverse_model).family.name in ("rldx", "pi"), "The inverse model is an RLDX or a pi."
+            Origin.open(settings.inverse_model).family.name in ("inverse", "rldx", "pi"),
+            "The inverse model is inverse-tiny, an RLDX or a pi.",
         )
     own = len(dataset.episodes)
     total = own + (settings.episodes or (SIMULATED_CLIPS if task and not settings.animator else 3 * own))

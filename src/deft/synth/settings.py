@@ -23,9 +23,9 @@ class Settings:
         None, "A vision-language model that judges clips, and writes the animator's instructions."
     )
     endpoint: str | None = setting(None, "Ask for --chat at this OpenAI-compatible address, such as http://host/v1.")
-    inverse_model: str = setting("rldx-tiny", "What the inverse dynamics model starts from, as for deft train.")
-    inverse_steps: int = setting(1200, "Of training it, in each round.", 1)
-    inverse_side: int | None = setting(None, "Of its pictures. By default 32 for a tiny model, or else its own.", 1)
+    inverse_model: str = setting("inverse-tiny", "What the inverse dynamics model starts from, as for deft train.")
+    inverse_steps: int = setting(2000, "Of training it, in each round.", 1)
+    inverse_side: int | None = setting(None, "Of its pictures. By default its own.", 1)
     replays: int = setting(300, "Simulated episodes for each of its rounds. The probe learns from half as many.", 10)
     video_encoder: str | None = setting(None, "A V-JEPA 2 for the probe. By default it sees differences of frames.")
 

@@ -1,0 +1,1 @@
+"""Co-NavGPT2: a team of robots finds an object."""

@@ -1,0 +1,60 @@
+"""The known part of the map at one step, and travel times over it by fast marching."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from scipy import ndimage
+
+from deft.extras import import_extra
+from deft.navigation.frames import Body
+from deft.navigation.maps import CELL, Patch, SharedMap
+
+FAR = 1e4  # the time to where there is no way
+SLACK = 0.04  # metres that a robot keeps from the middle of an obstacle's cell
+ROOMY = 0.2  # metres more, from which on it goes at full speed
+SLOWEST, IN_A_CROWD = 0.4, 0.15
+
+
+def travel_times(goal: np.ndarray, passable: np.ndarray, speed: np.ndarray | float = 1.0) -> np.ndarray:
+    """From each cell to the nearest of `goal`, in metres at full speed."""
+    if not (goal & passable).any():
+        return np.full(goal.shape, FAR)
+    level, speeds = np.ma.MaskedArray(1.0 - goal, ~passable), np.full(goal.shape, speed, float)
+    return np.ma.filled(import_extra("skfmm", "navigation").travel_time(level, speeds, CELL, order=1), FAR)
+
+
+def spread(mask: np.ndarray, cells: int) -> np.ndarray:
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * cells + 1,) * 2)
+    return cv2.dilate(mask.view(np.uint8), disc).view(bool)
+
+
+class Field(NamedTuple):
+    patch: Patch
+    times: np.ndarray
+
+    def at(self, points: np.ndarray) -> np.ndarray:  # [..., 2] -> [...]
+        """Between the cells around each point that have a way."""
+        places, has_way = np.moveaxis(self.patch.place(points)[..., ::-1], -1, 0).reshape(2, -1), self.times < FAR
+        total, weight = (ndimage.map_coordinates(x, places, float, 1) for x in (self.times * has_way, has_way))
+        return np.where(weight > 0.2, total / weight.clip(0.2), FAR).reshape(points.shape[:-1])
+
+
+class Terrain:
+    def __init__(self, shared: SharedMap, body: Body, robots: Sequence[np.ndarray]) -> None:
+        self.patch, self._body = shared.known, body
+        self.crop = crop = self.patch.within(shared.whole)
+        is_free = ((shared.solid[crop] == 0) & ~shared.bumps[crop]).view(np.uint8)
+        self.clearance = cv2.distanceTransform(is_free, cv2.DIST_L2, 5) * np.float32(CELL)
+        self.explored = ~spread(~spread(shared.explored[crop], 2), 2)
+        self.is_roomy = self.clearance > body.radius + SLACK
+        # A robot that has come too near to something must be able to leave.
+        is_own = self.patch.discs(robots, body.radius) & (self.clearance > 1.5 * CELL)
+        self.passable = (self.is_roomy & self.explored) | is_own
+        self._speed = (SLOWEST + (1 - SLOWEST) * (self.clearance - body.radius - SLACK) / ROOMY).clip(IN_A_CROWD, 1)
+
+    def field(self, goal: np.ndarray, teammates: Sequence[np.ndarray] = ()) -> Field:
+        """Ways bend around `teammates`, but go through if there is no other: they will move."""
+        speed = np.where(self.patch.discs(teammates, 2 * self._body.radius + 2 * SLACK), IN_A_CROWD, self._speed)
+        return Field(self.patch, travel_times(goal, self.passable, speed))

@@ -1,0 +1,1 @@
+"""Generated homes, and wheeled robots in them."""
