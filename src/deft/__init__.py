@@ -1,7 +1,8 @@
 """Train, adapt and serve vision-language-action robot policies."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from deft.extras import lazy_names
 
 if TYPE_CHECKING:
     from deft.adapt.run import adapt_policy
@@ -65,7 +66,6 @@ __all__ = [
     "view_data",
 ]
 
-# Each name is imported on first use, so that `import deft` does not wait for PyTorch.
 _HOMES = {
     "adapt.run": ("adapt_policy",),
     "runtime.share": ("export", "push"),
@@ -96,9 +96,4 @@ _HOMES = {
     "train.trainer": ("train_policy",),
 }
 
-
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"deft.{home}"), name)
-    raise AttributeError(f"module 'deft' has no attribute {name!r}")
+__getattr__ = lazy_names(__name__, _HOMES)

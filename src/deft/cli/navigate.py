@@ -41,7 +41,7 @@ def main(
     print(f"Masks came from {score.masks}.")
     if tally := score.advice:
         print(
-            f"The model was asked {tally.asked} times: {tally.late} replies were late, and {tally.bad} bad. {tally.last_error}"
+            f"Of {tally.asked} questions, {tally.late} got a late reply and {tally.bad} a bad one. {tally.last_error}"
         )
     if out:
         print(f"Watch it: {out / '000.mp4'}")

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,14 +33,9 @@ class Bag:
         self._errors = self._rosbag.ReaderError, import_extra("rosbags.serde", "navigation").SerdeError, cv2.error
         with reading(path, *self._errors), self._rosbag.Reader(path) as reader:
             self._topics = {each.topic: each.msgtype for each in reader.connections if each.msgcount}
-        self._odometry = self._topic(
-            "odometry", [t for t, kind in self._topics.items() if kind == "nav_msgs/msg/Odometry"]
-        )
-        self._depth = self._topic(
-            "depth", [t for t, kind in self._topics.items() if kind == IMAGE and "depth" in t.lower()]
-        )
-        pictures = [t for t, kind in self._topics.items() if kind in (IMAGE, JPEG) and "depth" not in t.lower()]
-        self._colour = self._topic("colour", [t for t in pictures if t != self._depth])
+        self._odometry = self._topic("odometry", ["nav_msgs/msg/Odometry"])
+        self._depth = self._topic("depth", [IMAGE], lambda topic: "depth" in topic.lower())
+        self._colour = self._topic("colour", [IMAGE, JPEG], lambda t: "depth" not in t.lower() and t != self._depth)
         require(self._depth and self._colour, f"{path} needs depth and colour. Its topics: {', '.join(self._topics)}.")
 
     def first_scan(self) -> np.ndarray:  # -> [n, 3] in the odometry's frame
@@ -71,7 +66,7 @@ class Bag:
 
     @functools.cached_property
     def _lidar(self) -> str:
-        topic = self._topic("lidar", [t for t, kind in self._topics.items() if kind == "sensor_msgs/msg/PointCloud2"])
+        topic = self._topic("lidar", ["sensor_msgs/msg/PointCloud2"])
         require(
             topic, f"{self.path} has no PointCloud2, which is needed without odometry, and to align several robots."
         )
@@ -128,10 +123,12 @@ class Bag:
         pose[:3, 3] = [1 - share, share] @ poses[i - 1 : i + 1, :3, 3] + [0, 0, self._settings.height or 0]
         return pose @ self._mounts[frame]
 
-    def _topic(self, role: str, likely: Sequence[str]) -> str | None:
+    def _topic(self, role: str, kinds: Sequence[str], is_likely: Callable[[str], bool] = bool) -> str | None:
         if named := getattr(self._settings, role):
             require_choice(f"topic of {self.path}", named, self._topics)
+            require(self._topics[named] in kinds, f"{named} is a {self._topics[named]}, not a {kinds[0]}.")
             return named
+        likely = [topic for topic, kind in self._topics.items() if kind in kinds and is_likely(topic)]
         require(len(likely) < 2, f"{self.path} has {' and '.join(likely)}. Choose one with --{role}.")
         return next(iter(likely), None)
 

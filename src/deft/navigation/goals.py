@@ -5,13 +5,13 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from deft.navigation.maps import CELL, SURE, Patch, SharedMap
-from deft.navigation.terrain import Terrain, spread
+from deft.navigation.maps import CELL, SURE, Patch, SharedMap, spread
+from deft.navigation.terrain import Terrain
 
 LEAST_CELLS = 5  # of a frontier, or of a thing
 LEAST_BEHIND = 0.15  # square metres
 LONGEST = 2.5  # metres, past which a frontier is halved
-REACH = 0.8  # metres from the target, at which a robot stops
+REACH = 0.75  # metres from the target, at which a robot stops
 WALL = 1.3  # metres: the target is never reached across anything higher
 
 

@@ -16,7 +16,12 @@ LOW, HIGH = 0.1, 1.5  # metres above the floor, between which a point is an obst
 MARGIN = 0.6  # around all that is known
 # Evidence is counted in views: what one adds, and the limits. A view that shows the opposite takes one away.
 SOLID, MOST_SOLID = 3, 12
-SIGHTED, SURE, LEAST_SIGHTED, MOST_SIGHTED = 2, 5, -2, 12
+SIGHTED, SURE, LEAST_SIGHTED, MOST_SIGHTED = 2, 7, -2, 14
+
+
+def spread(mask: np.ndarray, cells: int) -> np.ndarray:
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * cells + 1,) * 2)
+    return cv2.dilate(mask.view(np.uint8), disc).view(bool)
 
 
 class Patch(NamedTuple):
@@ -91,26 +96,30 @@ class SharedMap:
         near, cells, is_hit = patch.within(self.whole), patch.index(points[:, :2]), np.zeros(patch.shape, bool)
         is_hit[cells] = True
         # Floor points lie far apart in the distance. So each cell is looked up in the picture instead.
-        is_free, pixels = self._in_sight(frame, patch, LOW)
-        is_free &= ~is_hit
+        is_free = self._in_sight(frame, patch, LOW)[0] & ~is_hit
         self.solid[near] = (self.solid[near] + np.int8(SOLID) * is_hit - is_free).clip(0, MOST_SOLID)
         is_seen = is_hit | is_free | self._in_sight(frame, patch, 0.8 * frame.extrinsics[2, 3])[0]
         self.explored[near] |= is_seen | patch.discs([here], body.radius + 2 * CELL)
         heights, colours, is_floor = self.heights[near], self.colours[near], is_free & (self.solid[near] == 0)
-        heights[is_floor], colours[is_floor] = 0, cv2.remap(frame.picture, *pixels, cv2.INTER_NEAREST)[is_floor]
+        floor = cv2.remap(
+            frame.picture, *self._in_sight(frame, patch, 0)[1], cv2.INTER_NEAREST, None, cv2.BORDER_REPLICATE
+        )
+        heights[is_floor], colours[is_floor] = 0, floor[is_floor]
         np.maximum.at(heights, cells, points[:, 2])
         is_top = points[:, 2] >= heights[cells]
         colours[cells[0][is_top], cells[1][is_top]] = frame.picture[is_used][is_top]
         for name, mask in frame.masks.items():
             if name not in self.things:
                 self.things[name] = np.zeros_like(self.solid, shape=self.whole.shape)
-            change = -(is_hit | is_floor).astype(np.int8)
-            change[cells[0][mask[is_used]], cells[1][mask[is_used]]] = SIGHTED
-            self.things[name][near] = (self.things[name][near] + change).clip(
-                np.int8(LEAST_SIGHTED) * is_hit, MOST_SIGHTED
-            )
+            is_sighted = np.zeros(patch.shape, bool)
+            is_sighted[cells[0][mask[is_used]], cells[1][mask[is_used]]] = True
+            # Each view hits other cells of a far thing. So it speaks for their neighbours too.
+            change = np.where(spread(is_sighted, 1), np.int8(SIGHTED), -(spread(is_hit, 2) | is_floor).astype(np.int8))
+            evidence = self.things[name][near]
+            evidence[:] = (evidence + change).clip(LEAST_SIGHTED * is_hit, MOST_SIGHTED)
         left, bottom, width, height = cv2.boundingRect(self.explored[near].view(np.uint8))
-        corners = np.vstack([self._corners, (patch.low + [[left, bottom], [left + width, bottom + height]]) * CELL])
+        ends = np.array([[left, bottom], [left + width, bottom + height]])
+        corners = np.vstack([self._corners, (patch.low + ends) * CELL])
         self._corners = np.array([corners.min(0), corners.max(0)])
 
     def mark(self, layer: np.ndarray, point: np.ndarray, radius: float, value: int) -> None:

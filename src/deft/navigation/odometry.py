@@ -5,18 +5,17 @@ from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
-from scipy.spatial.transform import Rotation
 
 from deft.errors import require
 from deft.extras import import_extra
 
 VOXEL, RANGE = 0.2, (0.4, 30.0)  # metres, for indoors
-MATCHED, LEAST_OVERLAP = 0.15, 0.4  # a point this near to the other scan has a match, and this share must have one
+MATCHED, LEAST_OVERLAP = 0.15, 0.6  # a point this near to the other scan has a match, and this share must have one
 
 
 def planar(x: float, y: float, heading: float) -> np.ndarray:  # -> [4, 4]
     pose = np.eye(4)
-    pose[:3, :3], pose[:2, 3] = Rotation.from_euler("z", heading).as_matrix(), (x, y)
+    pose[:2] = [np.cos(heading), -np.sin(heading), 0, x], [np.sin(heading), np.cos(heading), 0, y]
     return pose
 
 
@@ -36,24 +35,29 @@ def align(scan: np.ndarray, reference: np.ndarray) -> np.ndarray:  # -> [4, 4]
     """A robot's pose in another's frame, from a scan of each. They stand within 2 m, facing about the same way."""
     icp, (scan, reference) = _kiss_icp(), map(_usable, (scan, reference))
     icp.local_map.add_points(reference)
-    # Floors match under any shift, so only upright surfaces are scored.
-    tree, points = KDTree(reference), icp.voxelize(scan)[0]
-    around = scan[KDTree(scan).query(points, 12)[1]]
-    normals = np.linalg.svd(around - around.mean(1, keepdims=True), full_matrices=False)[2][:, 2]
-    walls, flat = (
-        points[abs(normals[:, 2]) < 0.5],
-        KDTree(reference[np.argsort(reference[:, 2])[len(reference) // 2 :], :2]),
-    )
-    shifts, turns = np.arange(-2, 2.01, 0.2), np.radians(np.arange(-30, 31, 5))
+    points = icp.voxelize(scan)[0]
+    walls, tree = _upright(points, scan), KDTree(_upright(reference[:: len(reference) // 10_000 + 1], reference)[:, :2])
+
+    def gaps(poses: np.ndarray, some: np.ndarray) -> np.ndarray:
+        moved = some @ poses[..., :2, :3].mT + poses[..., None, :2, 3]
+        return tree.query(moved, distance_upper_bound=2 * VOXEL)[0].clip(max=2 * VOXEL)
+
+    # ICP finds only what is near its guess.
+    shifts, turns = np.arange(-2, 2.01, VOXEL), np.radians(np.arange(-30, 31, 5))
     guesses = np.array([planar(x, y, turn) for x, y, turn in itertools.product(shifts, shifts, turns)])
-    some = walls[:: len(walls) // 100 + 1]
-    gaps = flat.query((some @ guesses[:, :3, :3].mT + guesses[:, None, :3, 3])[..., :2], distance_upper_bound=0.4)[0]
-    best = guesses[gaps.clip(max=0.4).sum(1).argmin()]
-    for reach in (0.4, 0.15):
+    best = guesses[gaps(guesses, walls[:: len(walls) // 100 + 1]).sum(1).argmin()]
+    for reach in (2 * VOXEL, MATCHED):
         best = icp.registration.align_points_to_map(points, icp.local_map, best, reach, reach / 3)
-    overlap = np.mean(tree.query(walls @ best[:3, :3].T + best[:3, 3])[0] < MATCHED) if len(walls) else 0
+    overlap = np.count_nonzero(gaps(best, walls) < MATCHED) / max(len(walls), 1)
     require(overlap >= LEAST_OVERLAP, f"Only {overlap:.0%} of two robots' first scans match. Start them side by side.")
     return best
+
+
+def _upright(points: np.ndarray, scan: np.ndarray) -> np.ndarray:
+    """Those on walls and the like. Floors and ceilings match under any shift."""
+    around = scan[KDTree(scan).query(points, 12)[1]]
+    normals = np.linalg.svd(around - around.mean(1, keepdims=True), full_matrices=False)[2][:, 2]
+    return points[abs(normals[:, 2]) < 0.3]
 
 
 def _usable(scan: np.ndarray) -> np.ndarray:

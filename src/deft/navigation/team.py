@@ -43,9 +43,11 @@ class Team:
         self.assignments: deque[Assignment] = deque(maxlen=10_000)
         self._advised: dict[str, tuple[Frontier, str]] = {}
         self._finder: str | None = None
+        self._seeing: set[str] = set()
+        self._kinds: dict[str, str] = {}
 
     def step(self, frames: Mapping[str, Frame]) -> dict[str, Motion]:
-        """Call it when the robots have made their last motions. One that is left out has dropped out, and may return."""
+        """Call it once the last motions are made. A robot that is left out has dropped out, and may return."""
         require(0 < len(frames) <= MOST_ROBOTS, f"A team has 1 to {MOST_ROBOTS} robots, not {len(frames)}.")
         self._observe({name: frame.checked(f"robot {name!r}") for name, frame in frames.items()})
         places = {name: pilot.pose[:2] for name, pilot in self.pilots.items()}
@@ -73,21 +75,24 @@ class Team:
         poses = {name: frame.pose(self.body) for name, frame in frames.items()}
         for name, frame in frames.items():
             self.map.add(frame, [pose[:2] for other, pose in poses.items() if other != name])
+        self._seeing = {name for name, frame in frames.items() if np.any(frame.masks.get(self.target))}
         self.pilots = {name: self.pilots.get(name) or Pilot(self.body, pose) for name, pose in poses.items()}
         for name, pilot in self.pilots.items():
             if (bump := pilot.arrive(poses[name])) is not None:
                 self.map.mark(self.map.bumps, bump, CELL, True)
 
     def _pursue(self, terrain: Terrain) -> Sighting | None:
-        """The nearest robot goes. The others search on, as it may be a false alarm."""
+        """The nearest robot goes, but not far on a doubt. The others search on, as it may be a false alarm."""
         sighting, last = find_target(self.map, terrain, self.target), self._finder
         self._finder = None
-        if sighting:
+        most = FAR / 2 if sighting and sighting.is_sure else self.body.range
+        places = np.array([pilot.pose[:2] for pilot in self.pilots.values()])
+        if sighting and np.linalg.norm(sighting.points[:, None] - places, axis=-1).min() < most:
             field = terrain.field(sighting.beside)
             times = {
                 name: float(field.at(pilot.pose[:2])) - LOYALTY * (name == last) for name, pilot in self.pilots.items()
             }
-            if times[name := min(times, key=times.__getitem__)] < FAR / 2:
+            if times[name := min(times, key=times.__getitem__)] < most:
                 self._finder, here = name, self.pilots[name].pose[:2]
                 goal = sighting.points[np.linalg.norm(sighting.points - here, axis=1).argmin()]
                 self._send(name, goal, f"{'found' if sighting.is_sure else 'may have seen'} the {self.target}")
@@ -141,9 +146,10 @@ class Team:
             )
 
     def _send(self, name: str, goal: np.ndarray, reason: str) -> None:
-        before = self.pilots[name].goal
+        before, kind = self.pilots[name].goal, reason.partition(":")[0]
         self.pilots[name].head_for(goal)
-        if self.pilots[name].goal is not before:
+        if self.pilots[name].goal is not before or kind != self._kinds.get(name):
+            self._kinds[name] = kind
             self.assignments.append(Assignment(self.steps, name, (float(goal[0]), float(goal[1])), reason))
 
     def _move(self, pilot: Pilot, terrain: Terrain, sighting: Sighting | None, teammates: list[np.ndarray]) -> Motion:
@@ -153,7 +159,7 @@ class Team:
             return pilot.steer(terrain, None, teammates)
         if sighting:
             is_beside = sighting.beside[terrain.patch.index(here)]
-            if is_beside and sighting.is_sure:
+            if is_beside and sighting.is_sure and (self._finder in self._seeing or is_stuck):
                 return Motion(has_found=True)
             if is_stuck and not sighting.is_sure:
                 shared.mark(shared.things[self.target], goal, 2 * AT_GOAL, LEAST_SIGHTED)

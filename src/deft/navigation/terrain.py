@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from scipy import ndimage
 
 from deft.extras import import_extra
 from deft.navigation.frames import Body
-from deft.navigation.maps import CELL, Patch, SharedMap
+from deft.navigation.maps import CELL, Patch, SharedMap, spread
 
 FAR = 1e4  # the time to where there is no way
 SLACK = 0.04  # metres that a robot keeps from the middle of an obstacle's cell
@@ -25,20 +24,17 @@ def travel_times(goal: np.ndarray, passable: np.ndarray, speed: np.ndarray | flo
     return np.ma.filled(import_extra("skfmm", "navigation").travel_time(level, speeds, CELL, order=1), FAR)
 
 
-def spread(mask: np.ndarray, cells: int) -> np.ndarray:
-    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * cells + 1,) * 2)
-    return cv2.dilate(mask.view(np.uint8), disc).view(bool)
-
-
 class Field(NamedTuple):
     patch: Patch
     times: np.ndarray
 
     def at(self, points: np.ndarray) -> np.ndarray:  # [..., 2] -> [...]
         """Between the cells around each point that have a way."""
-        places, has_way = np.moveaxis(self.patch.place(points)[..., ::-1], -1, 0).reshape(2, -1), self.times < FAR
-        total, weight = (ndimage.map_coordinates(x, places, float, 1) for x in (self.times * has_way, has_way))
-        return np.where(weight > 0.2, total / weight.clip(0.2), FAR).reshape(points.shape[:-1])
+        places = self.patch.place(points)
+        corners = np.floor(places)[..., None, :] + [[0, 0], [0, 1], [1, 0], [1, 1]]
+        times = self.times[self.patch.index((corners + self.patch.low + 0.5) * CELL)]
+        weights = (1 - abs(corners - places[..., None, :])).prod(-1) * (times < FAR)
+        return np.where(weights.sum(-1) > 0.2, (times * weights).sum(-1) / weights.sum(-1).clip(0.2), FAR)
 
 
 class Terrain:

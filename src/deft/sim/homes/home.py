@@ -97,6 +97,7 @@ def _scene(layout: Layout, robots: int, random: np.random.Generator) -> str:
             box(room[::2], room[1::2], (-0.1, 0), floor),
             *(box(x[::2], x[1::2], (0, CEILING), paint) for x in own),
         ]
+        parts.append(box(room[::2], room[1::2], (CEILING, CEILING + 0.1), (1, 1, 1)))
     for kind, area, turns, _ in layout.pieces:
         shapes = KINDS[kind].shapes(random.uniform(0.15, 0.8, 3))
         parts.append(tag("body", *shapes, pos=(*(area[:2] + area[2:]) / 2, 0), euler=(0, 0, 90 * turns)))

@@ -30,7 +30,6 @@ class Piece(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Layout:
     rooms: np.ndarray  # [N, 4]
-    uses: list[str]
     walls: np.ndarray  # [N, 4]
     pieces: list[Piece]
 
@@ -78,7 +77,7 @@ def draw_layout(random: np.random.Generator) -> Layout:
         uses = ["living room", *random.permutation(["kitchen", "bedroom", *others][: len(rooms) - 2]), "bathroom"]
         doors = _doors(rooms, random)
         pieces = [piece for i, use in enumerate(uses) for piece in _furnish(i, rooms[i], use, doors, random)]
-        layout = Layout(rooms, list(map(str, uses)), _walls(rooms, doors), pieces)
+        layout = Layout(rooms, _walls(rooms, doors), pieces)
         if {piece.kind for piece in pieces} >= set(TARGETS):
             free = layout.cells[layout.passable][::10]
             if all(layout.is_by(kind, free).any() for kind in TARGETS):
