@@ -10,7 +10,7 @@ from deft.sim.homes.layout import draw_layout
 
 
 class Rover:
-    """A simulated one. A real one reads its camera and odometry in `sense`, and returns from `move` once it has moved."""
+    """A simulated one. A real one reads its camera and odometry in `sense`, and `move` waits until it has moved."""
 
     def __init__(self, home: Home, number: int) -> None:
         self.home, self.number = home, number

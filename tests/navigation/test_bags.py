@@ -90,7 +90,7 @@ def record(path, home, robot, has_odometry=True, is_plain=True):
 def bags(tmp_path_factory):
     root = tmp_path_factory.mktemp("bags")
     with flat((1, 0.8, 0.1), (1.2, 2.2, -0.2)) as home:
-        return record(root / "a", home, 0), record(root / "b", home, 1, has_odometry=False, is_plain=False), home.layout
+        return record(root / "a", home, 0), record(root / "b", home, 1, has_odometry=False, is_plain=False), home
 
 
 def test_lidar_gives_the_way_and_the_other_robots_start():
@@ -106,14 +106,17 @@ def test_lidar_gives_the_way_and_the_other_robots_start():
 
 
 def test_two_bags_make_one_map_of_the_true_walls(bags, tmp_path):
-    first, second, layout = bags
+    first, second, home = bags
     assert main(["navigate", "map", str(next(first.glob("*.mcap"))), str(second), "--out", str(tmp_path / "map")]) == 0
     found = np.load(tmp_path / "map/map.npz")
     points = found["origin"] + (np.argwhere(found["obstacles"])[:, ::-1] + 0.5) * found["cell"]
     start = planar(1, 0.8, 0.1)
-    gaps = distance((points @ start[:2, :2].T + start[:2, 3])[:, None], layout.solids).min(1)
+    points = points @ start[:2, :2].T + start[:2, 3]
+    points = points[np.linalg.norm(points - (1.2, 2.2), axis=1) > 0.3]  # where the second robot waited
+    points = points[np.linalg.norm(points - home.poses[0, :2], axis=1) > 0.3]
+    gaps = distance(points[:, None], home.layout.solids).min(1)
     assert len(gaps) > 200
-    assert np.quantile(gaps, 0.9) < 0.07
+    assert np.quantile(gaps, 0.98) < 0.07
     red, _, blue = np.median(found["top_view"][found["explored"] & found["top_view"].any(-1)], 0)
     assert red > blue  # the floor is brown
 

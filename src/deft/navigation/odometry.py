@@ -10,7 +10,7 @@ from deft.errors import require
 from deft.extras import import_extra
 
 VOXEL, RANGE = 0.2, (0.4, 30.0)  # metres, for indoors
-MATCHED, LEAST_OVERLAP = 0.15, 0.6  # a point this near to the other scan has a match, and this share must have one
+MATCHED, LEAST_OVERLAP = 0.15, 0.5  # a point this near to the other scan has a match, and this share must have one
 
 
 def planar(x: float, y: float, heading: float) -> np.ndarray:  # -> [4, 4]
@@ -48,7 +48,8 @@ def align(scan: np.ndarray, reference: np.ndarray) -> np.ndarray:  # -> [4, 4]
     best = guesses[gaps(guesses, walls[:: len(walls) // 100 + 1]).sum(1).argmin()]
     for reach in (2 * VOXEL, MATCHED):
         best = icp.registration.align_points_to_map(points, icp.local_map, best, reach, reach / 3)
-    overlap = np.count_nonzero(gaps(best, walls) < MATCHED) / max(len(walls), 1)
+    back = KDTree(walls @ best[:2, :3].T + best[:2, 3]).query(tree.data)[0]
+    overlap = min(np.count_nonzero(x < MATCHED) / max(len(x), 1) for x in (gaps(best, walls), back))
     require(overlap >= LEAST_OVERLAP, f"Only {overlap:.0%} of two robots' first scans match. Start them side by side.")
     return best
 
