@@ -12,7 +12,8 @@ from deft.data.dataset import Dataset
 from deft.data.detections import Detections
 from deft.data.questions import Questions
 from deft.errors import require
-from deft.jobs import claim, is_resumed
+from deft.files import read_json
+from deft.jobs import SETTINGS, claim, is_resumed
 from deft.models.families import family_of
 from deft.progress import console
 from deft.runtime.checkpoint import Checkpoint, Manifest, run_checkpoints
@@ -55,6 +56,10 @@ def train_policy(
         require(not out.resolve().is_relative_to(Path(source).resolve()), f"{out} is inside the dataset {source}.")
     free = {key: value for key, value in asked.items() if key in MAY_CHANGE}
     settings = {key: value for key, value in asked.items() if key not in free} | {"model": str(model)}
+    if (out / SETTINGS).exists() and Path(begun := str(read_json(out / SETTINGS).get("model"))).resolve() == Path(
+        model
+    ).resolve():
+        settings["model"] = begun  # the same folder, perhaps spelled otherwise
     with join(device) as team, torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
         saved = run_checkpoints(out)[-1:] if is_resumed(out, settings, ignoring="data") else []
         origin = None if saved else Origin.open(model)
