@@ -1,9 +1,11 @@
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 import deft
@@ -11,6 +13,10 @@ from tests.cases import FULL, PLAIN
 from tests.factories import write_arm_dataset, write_named_dataset
 
 RECORDINGS = Path(__file__).parents[2] / "shared" / "datasets"
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("quick")

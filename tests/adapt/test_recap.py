@@ -31,7 +31,7 @@ def test_the_value_is_the_mean_over_all_hundred_answers():
 def test_advantages_count_the_steps_gained():
     left = np.array([6.0, 5, 2, 1])
     assert recap.advantages(left, 2, True).tolist() == [2, 2, 0, 0]
-    assert recap.advantages(left, 2, False).tolist() == [2, 2, 0, 0]
+    assert recap.advantages(left, 2, False).tolist() == [2, 2, 0, -2]  # nothing follows the last frame
     assert recap.advantages(left + 3, 2, True).tolist() == [2, 2, 3, 6]
 
 

@@ -16,7 +16,7 @@ from deft.adapt.rehearsal import Rehearsal, moments
 from deft.cli import main
 from deft.data.steps import Steps
 from deft.data.windows import gather_once
-from tests.adapt.toy import INSTRUCTION, Liar, Rail
+from tests.adapt.toy import INSTRUCTION, Liar, Rail, write_demonstrations
 from tests.cases import assert_same_chunk
 from tests.factories import contents, hub_model, train
 
@@ -44,15 +44,22 @@ def reference(slow, tmp_path_factory):
     return out
 
 
-@pytest.mark.parametrize("without", ["rehearsal", "gradient"])
-def test_either_half_alone_improves_the_policy(slow, tmp_path, monkeypatch, without):
-    monkeypatch.setattr("deft.adapt.rehearsal.MOST_DEMONSTRATIONS", 0)  # so that any gain is from rollouts
-    options = {"rounds": 2, "rollouts": 160, "batch": 16, "steps": 40, "episodes": 32, "group": 4}
-    result = deft.adapt_policy(slow, Rail, tmp_path, without=[without], workers=1, **options)
+def test_the_gradient_alone_improves_the_policy(slow, tmp_path):
+    options = {"rounds": 2, "rollouts": 160, "batch": 16, "episodes": 32, "group": 4}
+    result = deft.adapt_policy(slow, Rail, tmp_path, without=["rehearsal"], workers=1, **options)
     before, after = (deft.evaluate_task(policy, Rail, 20) for policy in (slow, tmp_path))
     assert result.is_kept
     assert result.succeeded[1] > result.succeeded[0] + 0.2
     assert after.steps_to_finish < 0.9 * before.steps_to_finish
+
+
+def test_rehearsing_quick_episodes_makes_the_policy_quick(slow, tmp_path):
+    """Self-imitation needs something to imitate, and this policy finishes in 3% of its rollouts."""
+    data = write_demonstrations(tmp_path / "data", [0.9] * 20)
+    options = {"rounds": 1, "rollouts": 16, "batch": 16, "steps": 60, "episodes": 32, "without": ["gradient"]}
+    result = deft.adapt_policy(slow, Rail, tmp_path / "run", data=data, workers=1, **options)
+    assert result.is_kept
+    assert result.succeeded[1] > result.succeeded[0] + 0.5
 
 
 def test_rehearsal_sees_what_training_on_a_recording_would(mixed, tmp_path):

@@ -63,7 +63,7 @@ def test_flags_override_a_file_which_overrides_its_base(tmp_path, arm_data):
     assert main(f"{command} --steps 1 --batch-size 2 --no-trim-idle".split()) == 0
     recipe = run.read_record(tmp_path / "run/checkpoint-000000001").recipe
     assert (recipe.optimizer, recipe.learning_rate, recipe.batch_size, recipe.trim_idle) == ("muon", 0.5, 2, False)
-    assert [resolve(ask(name, {}), "small").optimizer for name in RECIPES] == ["muon"] + ["adamw"] * 7
+    assert [resolve(ask(name, {}), "small").optimizer for name in RECIPES] == ["muon", *["adamw"] * 7, "muon"]
 
 
 @pytest.mark.parametrize(
