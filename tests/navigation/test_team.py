@@ -1,6 +1,5 @@
 import json
 import threading
-import time
 from dataclasses import replace
 
 import av
@@ -19,6 +18,7 @@ from deft.navigation.maps import CELL, SharedMap
 from deft.navigation.search import Search
 from deft.navigation.settings import Settings
 from deft.navigation.terrain import FAR, Terrain, travel_times
+from deft.robot.cloud import world_points
 from deft.sim.homes.furniture import TARGETS
 from deft.sim.homes.layout import distance, draw_layout
 from tests.navigation.flats import DOOR, flat, frame_of
@@ -51,7 +51,7 @@ def test_the_map_is_the_room_and_its_frontiers_lie_past_the_door():
     assert distance(solid[:, None], home.layout.solids).min(1).max() < CELL
     wall = np.linspace((0.06, 0.2), (0.06, 3.8), 50)
     assert np.linalg.norm(wall[:, None] - solid, axis=-1).min(1).max() < 1.5 * CELL
-    assert terrain.explored[terrain.patch.index(np.random.default_rng(0).uniform(0.3, 3.7, (200, 2)))].all()
+    assert terrain.explored[terrain.patch.cells(np.random.default_rng(0).uniform(0.3, 3.7, (200, 2)))].all()
     goals = np.array([frontier.goal for frontier in find_frontiers(terrain)])
     assert len(goals) >= 2
     assert (goals[:, 0] > DOOR[0] - 0.1).all()
@@ -78,6 +78,16 @@ def test_what_has_gone_is_cleared():
         for _ in range(3):
             shared.add(frame_of(home, 0).checked("it"))
     assert not shared.solid[shared.whole.discs([place], 0.3)].any()
+
+
+def test_a_stair_that_leads_down_is_an_obstacle():
+    with flat((0.5, 1, 0)) as home:
+        frame = frame_of(home, 0)
+    points, shared = world_points(frame.view), SharedMap(Body())
+    is_lower = (points[..., 2] < 0.01) & (points[..., 0] > 2.5)
+    shared.add(replace(frame, depth=frame.depth * np.where(is_lower, (0.88 + 0.2) / 0.88, 1)).checked("it"))
+    assert not shared.solid[shared.whole.discs([np.array([2.1, 1])], 0.3)].any()
+    assert shared.solid[shared.whole.discs([np.array([2.55, 1])], 0.1)].any()
 
 
 def test_one_false_alarm_is_doubted_and_then_forgotten():
@@ -137,9 +147,8 @@ def test_the_models_choice_is_followed_with_its_reason(endpoint):
         team = Team("bed", chat="m", endpoint=endpoint.address)
         frames = {"0": frame_of(home, 0)}
     team.step(frames)
-    while team.adviser.is_thinking:
-        time.sleep(0.01)
-    offered = team.adviser._reply.result().frontiers["0"]
+    team.adviser.wait()
+    offered = team.adviser._reply.result().frontiers[0]
     team.step(frames)
     assert team.assignments[-1].reason == "model: a hunch"
     assert np.linalg.norm(offered.goal - team.pilots["0"].goal) < 0.3
@@ -150,8 +159,7 @@ def test_bad_and_late_replies_are_counted_and_hold_nobody_up(endpoint):
     endpoint.replies = ["no"] * 3
     with flat((2, 2, 2)) as home:
         drive(team := Team("tv", chat="m", endpoint=endpoint.address), home, 1)
-        while team.adviser.is_thinking:
-            time.sleep(0.01)
+        team.adviser.wait()
         drive(team, home, 1)
         assert (team.adviser.tally.bad, team.adviser.tally.followed) == (1, 0)
 

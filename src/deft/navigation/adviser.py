@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, make_dataclass
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
 import pydantic
@@ -32,7 +32,7 @@ class Tally:
 
 
 class Advice(NamedTuple):
-    frontiers: dict[str, Frontier]
+    frontiers: dict[int, Frontier]
     reason: str
 
 
@@ -42,22 +42,22 @@ class Adviser:
         self._reply: Future[Advice] | None = None
         self._is_late = False
 
-    @property
-    def is_thinking(self) -> bool:
-        return bool(self._reply and not self._reply.done())
+    def wait(self, seconds: float | None = None) -> None:
+        """For the model to finish. A simulator, whose steps take no time, needs this."""
+        wait([self._reply] if self._reply else [], seconds)
 
     def is_due(self, step: int) -> bool:
         return not self._reply and step - self._asked_at >= EVERY
 
     def ask(
-        self, step: int, target: str, picture: np.ndarray, offered: Sequence[Frontier], metres: Mapping[str, Any]
+        self, step: int, target: str, picture: np.ndarray, offered: Sequence[Frontier], metres: Mapping[int, np.ndarray]
     ) -> None:
-        """`metres` has each robot's distance to each of the `offered`, in the order of the picture's robots."""
+        """`metres` has each robot's distance to each of the `offered`, by its number in the picture."""
         names, reply = [f"frontier_{i}" for i in range(len(offered))], Future[Advice]()
-        fields = [(f"robot_{i}", Literal[*names]) for i in range(len(metres))]
+        fields = [(f"robot_{i}", Literal[*names]) for i in metres]
         kind = make_dataclass("Reply", [*fields, ("reason", Annotated[str, pydantic.Field(max_length=160)])])
         lines = [f"The object: {target}"]
-        for i, row in enumerate(metres.values()):
+        for i, row in metres.items():
             lines.append(f"robot_{i} is " + ", ".join(f"{x:.0f} m from {n}" for n, x in zip(names, row, strict=True)))
 
         def consult() -> None:

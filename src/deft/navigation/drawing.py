@@ -1,13 +1,13 @@
 """The map from above, for people and for the model; and a video's frames."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
 
 from deft.navigation.frames import direction
 from deft.navigation.goals import Frontier
-from deft.navigation.maps import SURE, SharedMap
+from deft.navigation.maps import SURE, SharedMap, spread
 
 SIDE = 600
 RED, BLACK, WHITE, GREY, MAGENTA = (225, 30, 30), (0, 0, 0), (255, 255, 255), (205, 205, 205), (230, 0, 230)
@@ -17,14 +17,14 @@ LINE = 22  # pixels
 
 def draw_map(
     shared: SharedMap,
-    robots: Sequence[tuple[np.ndarray, np.ndarray | None]] = (),
+    robots: Mapping[int, tuple[np.ndarray, np.ndarray | None]],
     frontiers: Sequence[Frontier] = (),
     is_question: bool = False,
 ) -> np.ndarray:
-    """Each robot is its pose and its goal. A question numbers the frontiers, and shows no goals."""
+    """Each robot, by its number, is its pose and its goal. A question numbers the frontiers, and shows no goals."""
     patch = shared.known
     crop, scale = patch.within(shared.whole), SIDE / max(patch.shape)
-    view = np.where(shared.colours[crop].any(-1, keepdims=True), shared.colours[crop], np.uint8(GREY))
+    view = np.where(shared.colours[crop].any(-1, keepdims=True), shared.colours[crop], np.array(GREY, np.uint8))
     view = np.where(shared.solid[crop][..., None] > 0, view // 2, view // 2 + 110)
     view[~shared.explored[crop]] = WHITE
     for evidence in shared.things.values():
@@ -41,12 +41,10 @@ def draw_map(
     for i, frontier in enumerate(frontiers if is_question else ()):
         _write(canvas, str(i), pixel(frontier.goal), BLACK, 1)
     for name, evidence in shared.things.items():
-        count, _, _, middles = cv2.connectedComponentsWithStats(
-            cv2.dilate(np.uint8(evidence[crop] >= SURE), np.ones((15, 15)))
-        )
+        count, _, _, middles = cv2.connectedComponentsWithStats(spread(evidence[crop] >= SURE, 7).view(np.uint8))
         for middle in middles[1:count]:
             _write(canvas, name, (warp @ [*middle, 1]).astype(int).tolist(), MAGENTA)
-    for i, (pose, goal) in enumerate(robots):
+    for i, (pose, goal) in robots.items():
         colour, here = ROBOTS[i % len(ROBOTS)], pixel(pose[:2])
         if goal is not None and not is_question:
             cv2.line(canvas, here, pixel(goal), colour, 1, cv2.LINE_AA)

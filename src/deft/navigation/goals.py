@@ -44,7 +44,7 @@ def find_frontiers(terrain: Terrain) -> list[Frontier]:
             pending += np.array_split(own[own[:, sides.argmax()].argsort()], 2)
         elif len(own) >= LEAST_CELLS:
             goal = own[np.linalg.norm(own - own.mean(0), axis=1).argmin()]
-            found.append(Frontier(own, goal, float(behind[terrain.patch.index(own)].max())))
+            found.append(Frontier(own, goal, float(behind[terrain.patch.cells(own)].max())))
     return found
 
 

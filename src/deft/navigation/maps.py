@@ -13,6 +13,7 @@ from deft.robot.cloud import world_points
 CELL = 0.05
 MAX_SIDE = 200.0
 LOW, HIGH = 0.1, 1.5  # metres above the floor, between which a point is an obstacle
+DROP, TILT = 0.08, 0.03  # metres below the floor that are a fall, and more for each metre away
 MARGIN = 0.6  # around all that is known
 # Evidence is counted in views: what one adds, and the limits. A view that shows the opposite takes one away.
 SOLID, MOST_SOLID = 3, 12
@@ -41,7 +42,7 @@ class Patch(NamedTuple):
     def place(self, points: np.ndarray) -> np.ndarray:  # [..., 2] -> [..., 2] as column, row; middles are whole
         return points / CELL - self.low - 0.5
 
-    def index(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def cells(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Points outside get the nearest cell."""
         cells = np.rint(self.place(points)).astype(int).clip(0, self.high - self.low - 1)
         return cells[..., 1], cells[..., 0]
@@ -87,13 +88,17 @@ class SharedMap:
             np.abs(here).max() < self._side / 2,
             f"A robot is at {here.round(1)}, off a map that is {self._side:g} m wide. Give a larger side.",
         )
-        points = world_points(frame.view)
+        points, camera = world_points(frame.view), frame.extrinsics[:3, 3]
+        # Where a ray goes through the floor, as down a stair, an obstacle is put.
+        is_drop = points[..., 2] < -DROP - TILT * frame.depth
+        points[is_drop] = camera + (points[is_drop] - camera) * camera[2] / (camera[2] - points[is_drop][:, 2:])
+        points[is_drop, 2] = 2 * LOW
         is_used = (frame.depth > 0) & (frame.depth < body.range) & (points[..., 2] > LOW) & (points[..., 2] < HIGH)
         is_used &= np.hypot(points[..., 0] - here[0], points[..., 1] - here[1]) < body.range
         for x, y in teammates:
             is_used &= np.hypot(points[..., 0] - x, points[..., 1] - y) > body.radius + CELL
         patch, points = Patch.around(here[None], body.range), points[is_used]
-        near, cells, is_hit = patch.within(self.whole), patch.index(points[:, :2]), np.zeros(patch.shape, bool)
+        near, cells, is_hit = patch.within(self.whole), patch.cells(points[:, :2]), np.zeros(patch.shape, bool)
         is_hit[cells] = True
         # Floor points lie far apart in the distance. So each cell is looked up in the picture instead.
         is_free = self._in_sight(frame, patch, LOW)[0] & ~is_hit
@@ -102,7 +107,7 @@ class SharedMap:
         self.explored[near] |= is_seen | patch.discs([here], body.radius + 2 * CELL)
         heights, colours, is_floor = self.heights[near], self.colours[near], is_free & (self.solid[near] == 0)
         floor = cv2.remap(
-            frame.picture, *self._in_sight(frame, patch, 0)[1], cv2.INTER_NEAREST, None, cv2.BORDER_REPLICATE
+            frame.picture, *self._in_sight(frame, patch, 0)[1], cv2.INTER_NEAREST, borderMode=cv2.BORDER_REPLICATE
         )
         heights[is_floor], colours[is_floor] = 0, floor[is_floor]
         np.maximum.at(heights, cells, points[:, 2])
@@ -126,12 +131,15 @@ class SharedMap:
         patch = Patch.around(point[None], radius)
         layer[patch.within(self.whole)][patch.discs([point], radius)] = value
 
-    def _in_sight(self, frame: Frame, patch: Patch, height: float) -> tuple[np.ndarray, list[np.ndarray]]:
+    def _in_sight(self, frame: Frame, patch: Patch, height: float) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray]]:
         """Whether the camera sees past the point at this height over each cell; and its column and row."""
         k, (*turn, origin) = frame.intrinsics, frame.extrinsics[:3].T.astype(np.float32)
         x, y = ((np.arange(patch.low[i], patch.high[i], dtype=np.float32) + 0.5) * CELL - origin[i] for i in (0, 1))
         right, down, ahead = (a * x + (b * y[:, None] + c * np.float32(height - origin[2])) for a, b, c in turn)
         far = ahead.clip(1e-3)
-        pixels = [float(k[i, i]) * side / far + float(k[i, 2]) for i, side in enumerate((right, down))]
-        measured = cv2.remap(frame.depth, *pixels, cv2.INTER_NEAREST)
-        return (ahead > 0) & (measured > ahead) & (x**2 + y[:, None] ** 2 < (self._body.range - 2 * CELL) ** 2), pixels
+        columns, rows = [float(k[i, i]) * side / far + float(k[i, 2]) for i, side in enumerate((right, down))]
+        measured = cv2.remap(frame.depth, columns, rows, cv2.INTER_NEAREST)
+        return (ahead > 0) & (measured > ahead) & (x**2 + y[:, None] ** 2 < (self._body.range - 2 * CELL) ** 2), (
+            columns,
+            rows,
+        )

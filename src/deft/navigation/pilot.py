@@ -76,7 +76,7 @@ class Pilot:
     def _room(self, terrain: Terrain, teammates: Sequence[np.ndarray], points: np.ndarray) -> np.ndarray:
         """What would be left around the robot at each point."""
         gaps = [np.linalg.norm(points - place, axis=-1) - self._body.radius for place in teammates]
-        return np.min([terrain.clearance[terrain.patch.index(points)], *gaps], 0) - self._body.radius
+        return np.min([terrain.clearance[terrain.patch.cells(points)], *gaps], 0) - self._body.radius
 
     def _search(self, field: Field, headings: np.ndarray, is_clear: Callable[[np.ndarray], np.ndarray]) -> list[float]:
         """Whole strides may fit through a gap only from further back. This is the first few that get two nearer."""

@@ -60,8 +60,8 @@ def navigate(episodes: int = 1, out: str | Path | None = None, *, workers: int =
     successes, spls, steps = ([getattr(each, name) for each in outcomes] for name in ("succeeded", "spl", "steps"))
     tallies, advice = [each.advice for each in outcomes if each.advice], None
     if tallies:
-        counts = (sum(getattr(tally, name) for tally in tallies) for name in ("asked", "followed", "bad", "late"))
-        advice = Tally(*counts, last_error=max(tally.last_error for tally in tallies))  # type: ignore[misc]
+        counts = {name: sum(getattr(tally, name) for tally in tallies) for name in ("asked", "followed", "bad", "late")}
+        advice = Tally(**counts, last_error=max(tally.last_error for tally in tallies))
     labels = f"the simulator's labels, with {settings.miss:.0%} missed and {settings.false_alarm:.0%} false alarms"
     return SearchScore(
         episodes,

@@ -84,9 +84,11 @@ class Search:
                     travelled[i] += went
                     outcome.bumps += went < motion.forward
                     poses.advance(i, replace(motion, forward=went))
-                while team.adviser and team.adviser.is_thinking and time.perf_counter() < began + settings.step_seconds:
-                    time.sleep(0.01)
+                if team.adviser:
+                    team.adviser.wait(max(0, began + settings.step_seconds - time.perf_counter()))
             outcome.pose_error = poses.error()
+        if team.adviser:
+            team.adviser.wait()  # or it would slow the next search
         outcome.assignments, outcome.advice = list(team.assignments), team.adviser.tally if team.adviser else None
 
     def _sense(self, home: Home, robot: int, poses: "Poses") -> Frame:
@@ -140,10 +142,12 @@ class Poses:
 
 
 def _level(pose: np.ndarray) -> np.ndarray:
-    return planar(*pose[:2, 3], np.arctan2(pose[1, 0], pose[0, 0]))
+    return planar(pose[0, 3], pose[1, 3], np.arctan2(pose[1, 0], pose[0, 0]))
 
 
 def _tinted(frame: Frame) -> np.ndarray:
     return np.where(
-        np.any([*frame.masks.values()], 0)[..., None], frame.picture // 2 + np.uint8([115, 0, 115]), frame.picture
+        np.any([*frame.masks.values()], 0)[..., None],
+        frame.picture // 2 + np.array([115, 0, 115], np.uint8),
+        frame.picture,
     )

@@ -41,7 +41,7 @@ def map_bags(
 ) -> Survey:
     """The arguments are those of `deft navigate map`. The world is the first bag's."""
     require(bags, "Name at least one bag.")
-    settings, shared, count, robots = parse(BagSettings, chosen, "The settings"), SharedMap(body := Body(), side), 0, []
+    settings, shared, count, robots = parse(BagSettings, chosen, "The settings"), SharedMap(body := Body(), side), 0, {}
     opened = [Bag(Path(path), settings) for path in bags]
     with new_folder(Path(out)) as draft, progress("Mapping", len(bags)) as report:
         for i, bag in enumerate(opened):
@@ -52,7 +52,7 @@ def map_bags(
                     seen := replace(frame, extrinsics=start @ frame.extrinsics, masks=masks).checked(str(bag.path))
                 )
                 report(i, f"{(count := count + 1)} frames")
-            robots.append((seen.pose(body), None))
+            robots[i] = seen.pose(body), None
         terrain = Terrain(shared, body, [])
         Image.fromarray(draw_map(shared, robots, find_frontiers(terrain))).save(draft / "map.png")
         layers = {"obstacles": shared.solid > 0, "explored": shared.explored, "top_view": shared.colours}

@@ -44,6 +44,7 @@ class Team:
         self._advised: dict[str, tuple[Frontier, str]] = {}
         self._finder: str | None = None
         self._seeing: set[str] = set()
+        self._numbers: dict[str, int] = {}
         self._kinds: dict[str, str] = {}
 
     def step(self, frames: Mapping[str, Frame]) -> dict[str, Motion]:
@@ -66,14 +67,13 @@ class Team:
 
     def picture(self, frontiers: list[Frontier] | None = None) -> np.ndarray:
         """The map from above, as uint8 [h, w, 3]."""
-        pilots = self.pilots.values()
-        return draw_map(
-            self.map, [(pilot.pose, pilot.goal) for pilot in pilots], frontiers or self.frontiers, bool(frontiers)
-        )
+        robots = {self._numbers[name]: (pilot.pose, pilot.goal) for name, pilot in self.pilots.items()}
+        return draw_map(self.map, robots, frontiers or self.frontiers, bool(frontiers))
 
     def _observe(self, frames: Mapping[str, Frame]) -> None:
         poses = {name: frame.pose(self.body) for name, frame in frames.items()}
         for name, frame in frames.items():
+            self._numbers.setdefault(name, len(self._numbers))
             self.map.add(frame, [pose[:2] for other, pose in poses.items() if other != name])
         self._seeing = {name for name, frame in frames.items() if np.any(frame.masks.get(self.target))}
         self.pilots = {name: self.pilots.get(name) or Pilot(self.body, pose) for name, pose in poses.items()}
@@ -104,7 +104,9 @@ class Team:
         free = {name: pilot for name, pilot in self.pilots.items() if name != self._finder}
         advice = self.adviser and self.adviser.hear(self.steps)
         if advice:
-            self._advised = {name: (frontier, advice.reason) for name, frontier in advice.frontiers.items()}
+            self._advised = {
+                name: (advice.frontiers[i], advice.reason) for name, i in self._numbers.items() if i in advice.frontiers
+            }
         if not free or (
             self.steps % EVERY and not advice and all(len(_unknown_by(terrain, p.goal)) for p in free.values())
         ):
@@ -142,7 +144,11 @@ class Team:
             order = [i for i in metres.min(0).argsort() if metres[:, i].min() < FAR][:OFFERED]
             offered = [self.frontiers[i] for i in order]
             self.adviser.ask(
-                self.steps, self.target, self.picture(offered), offered, dict(zip(free, metres[:, order], strict=True))
+                self.steps,
+                self.target,
+                self.picture(offered),
+                offered,
+                dict(zip(map(self._numbers.__getitem__, free), metres[:, order], strict=True)),
             )
 
     def _send(self, name: str, goal: np.ndarray, reason: str) -> None:
@@ -158,7 +164,7 @@ class Team:
         if goal is None:
             return pilot.steer(terrain, None, teammates)
         if sighting:
-            is_beside = sighting.beside[terrain.patch.index(here)]
+            is_beside = sighting.beside[terrain.patch.cells(here)]
             if is_beside and sighting.is_sure and (self._finder in self._seeing or is_stuck):
                 return Motion(has_found=True)
             if is_stuck and not sighting.is_sure:

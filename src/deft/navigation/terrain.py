@@ -32,7 +32,7 @@ class Field(NamedTuple):
         """Between the cells around each point that have a way."""
         places = self.patch.place(points)
         corners = np.floor(places)[..., None, :] + [[0, 0], [0, 1], [1, 0], [1, 1]]
-        times = self.times[self.patch.index((corners + self.patch.low + 0.5) * CELL)]
+        times = self.times[self.patch.cells((corners + self.patch.low + 0.5) * CELL)]
         weights = (1 - abs(corners - places[..., None, :])).prod(-1) * (times < FAR)
         return np.where(weights.sum(-1) > 0.2, (times * weights).sum(-1) / weights.sum(-1).clip(0.2), FAR)
 
