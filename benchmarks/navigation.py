@@ -28,7 +28,7 @@ RUNS: dict[str, tuple[int, dict[str, Any]]] = {
     "nearest": (30, {"assigner": "nearest"}),
     "model": (30, {"chat": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"}),
     "drift": (30, {"drift": 0.02}),
-    "drift-lidar": (30, {"drift": 0.02, "lidar": True}),
+    "drift-lidar": (10, {"drift": 0.02, "lidar": True}),
 }
 
 

@@ -13,11 +13,17 @@ import numpy as np
 import torch
 
 import deft
+from deft.assist.detect import DETECTOR
+from deft.assist.locate import locate
+from deft.assist.segment import SAM
 from deft.data.keyposes import Keyframes
 from deft.data.steps import Steps
+from deft.evaluate.intervals import wilson
 from deft.evaluate.recorded import plan_along
 from deft.files import read_json, write_json
 from deft.models.bridge.views import best_point, render
+from deft.robot.depth import View
+from deft.sim.skills.suite import Skill
 from deft.train.run import read_record
 
 EPISODES = 100
@@ -49,6 +55,18 @@ def position_errors(policy: deft.Policy, data: Path) -> dict[str, Any]:
     return {"plans": len(mm), "median mm": np.median(mm, 0).tolist(), "mean mm": mm.mean(0).tolist()}
 
 
+def finding() -> dict[str, Any]:
+    """How often most of the points that PPI is given lie within 10 cm of the bar's middle."""
+    found = 0
+    with Skill("skills/handover") as task:
+        for episode in range(EPISODES // 2):
+            task.reset("evaluation", 0, episode)
+            picture, depth = (task.observe(["scene"], depth=True)[kind]["scene"] for kind in ("images", "depth"))
+            points = locate(picture, View(depth, *task.calibration()["scene"]), "bar", DETECTOR, SAM)
+            found += bool(np.median(np.linalg.norm(points - task.task.world.at("bar"), axis=1)) < 0.1)
+    return {"found": found, "interval": wilson(found, EPISODES // 2)}
+
+
 def speeds() -> dict[str, float]:
     points, colours = torch.rand(1, 200_000, 3) * 2 - 1, torch.randint(256, (1, 200_000, 3), dtype=torch.uint8)
     maps = torch.rand(1, 3, 224, 224)
@@ -57,8 +75,8 @@ def speeds() -> dict[str, float]:
 
 
 def measure(root: Path, run: str) -> dict[str, Any]:
-    if run == "speed":
-        return speeds()
+    if run not in RUNS:
+        return {"speed": speeds, "detector": finding}[run]()
     task, model, recipe = RUNS[run]
     checkpoint = deft.train_policy(model, collected(root, task, DEMONSTRATIONS[task]), root / run, holdout=0, **recipe)
     score = deft.evaluate_task(policy := deft.load(checkpoint), f"skills/{task}", EPISODES)
@@ -70,7 +88,7 @@ def measure(root: Path, run: str) -> dict[str, Any]:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     (folder := Path(sys.argv[1]).resolve()).mkdir(parents=True, exist_ok=True)
-    for name in sys.argv[2:] or ["speed", *RUNS]:
+    for name in sys.argv[2:] or ["speed", *RUNS, "detector"]:
         if not (path := folder / f"{name}.json").exists():
             write_json(path, measure(folder, name))
         print(name, json.dumps(read_json(path)), flush=True)

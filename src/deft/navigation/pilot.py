@@ -51,7 +51,7 @@ class Pilot:
         turns, quarters = np.arange(-half, half + 1), np.arange(1, 9)[:, None] * body.stride / 4
         headings = self.pose[2] + turns * body.turn
         paths = here + direction(headings)[:, None] * quarters  # each heading's next two strides
-        least = min(SLACK, float(self._room(terrain, teammates, here)))
+        least = min(terrain.slack, float(self._room(terrain, teammates, here)))
         room, gains = self._room(terrain, teammates, paths), np.zeros(0)
         is_clear = np.logical_and.accumulate(room >= least, 1)
         if cells is not None and not self._escaping and not self._detour:

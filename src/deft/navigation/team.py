@@ -14,7 +14,7 @@ from deft.navigation.frames import Body, Frame, Motion, bearing, direction
 from deft.navigation.goals import Frontier, Sighting, find_frontiers, find_target
 from deft.navigation.maps import CELL, LEAST_SIGHTED, SharedMap
 from deft.navigation.pilot import Pilot
-from deft.navigation.terrain import FAR, Terrain
+from deft.navigation.terrain import FAR, SLACK, Terrain
 
 MOST_ROBOTS = 16
 AT_GOAL = 0.5  # metres
@@ -44,6 +44,7 @@ class Team:
         self._advised: dict[str, tuple[Frontier, str]] = {}
         self._finder: str | None = None
         self._seeing: set[str] = set()
+        self._slack = SLACK
         self._numbers: dict[str, int] = {}
         self._kinds: dict[str, str] = {}
 
@@ -52,7 +53,7 @@ class Team:
         require(0 < len(frames) <= MOST_ROBOTS, f"A team has 1 to {MOST_ROBOTS} robots, not {len(frames)}.")
         self._observe({name: frame.checked(f"robot {name!r}") for name, frame in frames.items()})
         places = {name: pilot.pose[:2] for name, pilot in self.pilots.items()}
-        terrain = Terrain(self.map, self.body, list(places.values()))
+        terrain = Terrain(self.map, self.body, list(places.values()), self._slack)
         sighting = self._pursue(terrain)
         self._explore(terrain)
         motions, next_places = {}, list[np.ndarray]()
@@ -117,8 +118,10 @@ class Team:
         if not (metres < FAR).any():
             for pilot in free.values():
                 pilot.head_for(None)
-            if not self._finder:  # the target was missed, or drift has closed a door
-                self.map.forget()
+            if not self._finder:
+                if not self._slack:  # the target was missed, or drift has closed a door
+                    self.map.forget()
+                self._slack = SLACK - self._slack  # first, the gaps that a robot only just fits through
             return
         costs = metres + [abs(bearing(p.pose, goals)) * self.body.stride / self.body.turn for p in free.values()]
         taken = []

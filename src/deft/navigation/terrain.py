@@ -38,13 +38,13 @@ class Field(NamedTuple):
 
 
 class Terrain:
-    def __init__(self, shared: SharedMap, body: Body, robots: Sequence[np.ndarray]) -> None:
-        self.patch, self._body = shared.known, body
+    def __init__(self, shared: SharedMap, body: Body, robots: Sequence[np.ndarray], slack: float = SLACK) -> None:
+        self.patch, self._body, self.slack = shared.known, body, slack
         self.crop = crop = self.patch.within(shared.whole)
         is_free = ((shared.solid[crop] == 0) & ~shared.bumps[crop]).view(np.uint8)
         self.clearance = cv2.distanceTransform(is_free, cv2.DIST_L2, 5) * np.float32(CELL)
         self.explored = ~spread(~spread(shared.explored[crop], 2), 2)
-        self.is_roomy = self.clearance > body.radius + SLACK
+        self.is_roomy = self.clearance > body.radius + slack
         # A robot that has come too near to something must be able to leave.
         is_own = self.patch.discs(robots, body.radius) & (self.clearance > 1.5 * CELL)
         self.passable = (self.is_roomy & self.explored) | is_own
