@@ -30,6 +30,7 @@ from deft.synth.settings import Settings
 
 TASK, RECORDED, CLIPS, EPISODES = "skills/place", 10, 1000, 100
 RECIPE = {"picture_side": 32, "holdout": 0, "shift": 0, "steps": 3500, "batch_size": 64}
+FEW = {"steps": 1000, "batch_size": 32, "learning_rate": 2e-3}  # for ten episodes: 170 passes
 AUGMENTED = {"shift": 0.03, "brightness": 0.2, "contrast": 0.2, "saturation": 0.2, "hue": 0.02}
 
 
@@ -120,7 +121,7 @@ def measure(root: Path, run: str) -> dict[str, Any]:
         return asdict(made) | {name: replayed(root / "job/inverse" / name) for name in ("recorded", "replayed")}
     if run == "inverse-alone":
         return replayed(train_inverse(deft.open_dataset(data), root / run))
-    recipe = RECIPE | {"recorded": {"steps": 600}, "augmented": AUGMENTED | {"steps": 600}}.get(run, {})
+    recipe = RECIPE | {"recorded": FEW, "augmented": FEW | AUGMENTED}.get(run, {})
     data, began = data if run in ("recorded", "augmented") else dataset_for(root, run), time.process_time()
     policy = deft.train_policy("rldx-tiny", data, root / "runs" / run, **recipe)
     found = {"episodes": len(deft.open_dataset(data).episodes), "training minutes": (time.process_time() - began) / 60}

@@ -31,6 +31,7 @@ STARTS = {  # task, demonstrations, recipe
     "mixed": ("skills/hand", 150, TINY | {"steps": 1500}),
 }
 SHORT = {"rounds": 1}
+BRIEF = SHORT | {"rollouts": 192, "steps": 300, "episodes": 32}  # a hint takes seconds on a CPU
 SUBGOALS = ["reach the ball", "grasp it", "carry it to the tray", "let go"]
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "hand": ("hand", {}),
@@ -39,10 +40,9 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "handover": ("handover", {"rounds": 2}),
     "push": ("push", {"rollouts": 512, "rounds": 2}),
     "sparse": ("hand", {"critic": "truth", "without": ["rehearsal"], "group": 8}),
-    "no-rehearsal": ("hand", SHORT | {"without": ["rehearsal"]}),
-    "no-gradient": ("hand", SHORT | {"without": ["gradient"]}),
     "no-weights": ("hand", SHORT | {"without": ["weights"]}),
-    "hints": ("hand", SHORT | {"chat": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "subgoals": SUBGOALS}),
+    "no-hints": ("hand", BRIEF),
+    "hints": ("hand", BRIEF | {"chat": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "subgoals": SUBGOALS}),
     "can": ("hand", SHORT | {"task": "can", "bank": "bank"}),
     "visit": ("hand", {"task": "visit", "bank": "bank", "critic": "truth", "rounds": 1, "rollouts": 256, "steps": 200}),
     "memory": ("hand", SHORT | {"bank": "memory"}),
