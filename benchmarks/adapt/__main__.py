@@ -34,7 +34,7 @@ SHORT = {"rounds": 1}
 BRIEF = SHORT | {"rollouts": 192, "steps": 300, "episodes": 32}  # a hint takes seconds on a CPU
 SUBGOALS = ["reach the ball", "grasp it", "carry it to the tray", "let go"]
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
-    "hand": ("hand", {}),
+    "hand": ("hand", {"bank": "bank"}),
     "hand-1": ("hand", SHORT | {"seed": 1}),
     "hand-2": ("hand", SHORT | {"seed": 2}),
     "handover": ("handover", {"rounds": 2}),
@@ -43,10 +43,10 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "no-weights": ("hand", SHORT | {"without": ["weights"]}),
     "no-hints": ("hand", BRIEF),
     "hints": ("hand", BRIEF | {"chat": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "subgoals": SUBGOALS}),
-    "can": ("hand", SHORT | {"task": "can", "bank": "bank"}),
+    "can": ("hand", SHORT | {"task": "can"}),
     "visit": ("hand", {"task": "visit", "bank": "bank", "critic": "truth", "rounds": 1, "rollouts": 256, "steps": 200}),
-    "memory": ("hand", SHORT | {"bank": "memory"}),
-    "random-memory": ("hand", SHORT | {"bank": "random-memory", "without": ["similarity"]}),
+    "memory": ("hand", SHORT | {"task": "can", "bank": "memory"}),
+    "random-memory": ("hand", SHORT | {"task": "can", "bank": "random-memory", "without": ["similarity"]}),
     "recap": ("mixed", {"method": "recap", "rollouts": 96, "value_steps": 400, "steps": 1000}),
 }
 
