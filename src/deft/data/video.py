@@ -73,6 +73,7 @@ def write_video(path: Path, frames: Iterable[np.ndarray], fps: float, quality: i
     """H.264, which every browser plays. A lower `quality` is better."""
     with av.open(path, "w", options={"movflags": "faststart"}) as container:
         options = {"preset": "veryfast", "crf": str(quality), "g": str(SEEK_FROM)}
+        options["x264-params"] = "cpu-independent=1"  # or, with AVX-512, the same frames give other files
         stream = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         for frame in frames:
             if not (codec := stream.codec_context).is_open:
