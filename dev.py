@@ -20,6 +20,8 @@ def main(args: list[str]) -> int:
         subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--upgrade", "--target", TOOLS, "uv"], check=True)
     command = ["pytest", *args[1:]] if args[:1] == ["test"] else ["deft", *args]
     options = ["--project", str(ROOT), "--frozen", "--all-extras", "--python", PYTHONS]
+    if args[:1] not in (["test"], ["navigate"]):
+        options += ["--no-extra", "navigation"]  # its scikit-fmm needs a C++ compiler
     try:
         return subprocess.run([uv, "run", *options, *command]).returncode
     except KeyboardInterrupt:
