@@ -1,11 +1,10 @@
 import contextlib
-import itertools
 import os
 import sys
 from pathlib import Path
 
 import deft
-from deft.cli.output import print_answers, print_json, print_scores, print_table
+from deft.cli.output import print_answers, print_json, print_scores, print_table, unused_path
 from deft.errors import require
 
 PROVENANCE = {
@@ -73,7 +72,7 @@ def main(
             print(f"The policy named the right subtask in {score.subtask_accuracy:.0%} of its plans.")
         return
     if not plot and Path(checkpoint, "run.json").exists() and os.access(checkpoint, os.W_OK):
-        plot = next(path for i in itertools.count(1) if not (path := Path(checkpoint, f"actions-{i}.png")).exists())
+        plot = unused_path(checkpoint, "actions-{}.png")
     found = deft.evaluate_data(checkpoint, data or "", episodes, seed, plot, robot=robot, device=device, dtype=dtype)
     if json:
         print_json(found)

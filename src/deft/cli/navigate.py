@@ -1,4 +1,3 @@
-import itertools
 from pathlib import Path
 from typing import Any
 
@@ -6,7 +5,7 @@ import tyro
 
 import deft
 from deft.cli.flags import flags, given
-from deft.cli.output import print_json, print_table
+from deft.cli.output import print_json, print_table, unused_path
 from deft.navigation.settings import BagSettings, Settings
 
 Flags: Any = flags(Settings)
@@ -30,7 +29,7 @@ def main(
         json: Print one JSON object.
     """
     if not out and episodes == 1:
-        out = next(path for i in itertools.count(1) if not (path := Path("runs", f"search-{i}")).exists())
+        out = unused_path("runs", "search-{}")
     score = deft.navigate(episodes, out, workers=workers, **given(settings))
     if json:
         print_json(score)

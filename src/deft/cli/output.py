@@ -1,12 +1,19 @@
 """Results go to standard output, as a table for people or as one JSON object."""
 
 import dataclasses
+import itertools
 import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
+
+
+def unused_path(folder: str | Path, pattern: str) -> Path:
+    """With the first number from 1 that gives a new name."""
+    return next(path for i in itertools.count(1) if not (path := Path(folder, pattern.format(i))).exists())
 
 
 def print_json(result: Any, **more: object) -> None:

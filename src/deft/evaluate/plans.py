@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from deft.extras import import_extra
 from deft.files import replaced_file
-from deft.robot.cloud import unproject
+from deft.robot.cloud import world_points
 from deft.robot.depth import Calibration, View
 
 SHOWN = 6  # plans in a picture
@@ -57,8 +56,8 @@ def log_plans(path: Path, plans: Sequence[Plan]) -> None:
         for step, seen, spatial in plans:
             stream.set_time("step", sequence=step)
             for name, depth in seen["depth"].items():
-                view = View(*(torch.tensor(seen[kind][name]) for kind in View._fields))
-                cloud = rr.Points3D(unproject(view).numpy()[depth > 0], colors=seen["images"][name][depth > 0])
+                view = View(*(seen[kind][name] for kind in View._fields))
+                cloud = rr.Points3D(world_points(view)[depth > 0], colors=seen["images"][name][depth > 0])
                 stream.log(rr.new_entity_path(["world", "cloud", name]), cloud)
             if "keyposes" in spatial:
                 stream.log(

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from deft.assist.detect import DETECTOR
+from deft.assist.segment import SAM
 from deft.models.ppi.diffusion import denoise
 from deft.models.ppi.points import Abstraction, Level, choose_points
 from deft.models.spatial import colours
@@ -51,8 +53,8 @@ class PPIConfig:
     predicts: Literal["noise", "data"] = "noise"
     steps: int = 20
     thing: str | None = None
-    detector: str = "google/owlvit-base-patch32"
-    segmenter: str = "facebook/sam-vit-base"
+    detector: str = DETECTOR
+    segmenter: str = SAM
     workspace: Workspace | None = None
     hands: int = 1
     rotates: bool = True
