@@ -34,7 +34,7 @@ SHORT = {"rounds": 1}
 BRIEF = SHORT | {"rollouts": 192, "steps": 300, "episodes": 32}  # a hint takes seconds on a CPU
 SUBGOALS = ["reach the ball", "grasp it", "carry it to the tray", "let go"]
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
-    "hand": ("hand", {"bank": "bank"}),
+    "hand": ("hand", {}),
     "hand-1": ("hand", SHORT | {"seed": 1}),
     "hand-2": ("hand", SHORT | {"seed": 2}),
     "handover": ("handover", {"rounds": 2}),
@@ -44,6 +44,7 @@ RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "no-hints": ("hand", BRIEF),
     "hints": ("hand", BRIEF | {"chat": "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "subgoals": SUBGOALS}),
     "can": ("hand", SHORT | {"task": "can"}),
+    "banked": ("hand", SHORT | {"bank": "bank"}),
     "visit": ("hand", {"task": "visit", "bank": "bank", "critic": "truth", "rounds": 1, "rollouts": 256, "steps": 200}),
     "memory": ("hand", SHORT | {"task": "can", "bank": "memory"}),
     "random-memory": ("hand", SHORT | {"task": "can", "bank": "random-memory", "without": ["similarity"]}),
@@ -95,4 +96,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     (folder := Path(sys.argv[1]).resolve()).mkdir(parents=True, exist_ok=True)
     for run in sys.argv[2:] or RUNS:
-        print(json.dumps(measure(folder, run)), flush=True)
+        try:
+            print(json.dumps(measure(folder, run)), flush=True)
+        except deft.DeftError as error:
+            print(json.dumps({"run": run, "refused": str(error)}), flush=True)

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import deft
 from deft.adapt import agentic
+from deft.adapt.film import Verdict
 from deft.adapt.rehearsal import Rehearsal, moments
 from deft.cli import main
 from deft.data.steps import Steps
@@ -137,6 +138,17 @@ def test_a_result_that_is_no_better_is_not_kept(slow, tmp_path):
     page = Path(result.report).read_text("utf-8")
     assert "The starting policy stays" in page
     assert all(f'"{plot.name}"' in page for plot in (tmp_path / "report").glob("*.svg"))
+
+
+def test_a_critic_that_sees_no_failure_is_refused_before_any_practice(slow, tmp_path, monkeypatch):
+    def all_is_well(_, film, subgoals):
+        return Verdict(np.ones((len(film), len(subgoals))), True, len(film) - 1)
+
+    monkeypatch.setattr("deft.adapt.critic.STEPS", 1)
+    monkeypatch.setattr("deft.adapt.critic.LearnedCritic.judge", all_is_well)
+    with pytest.raises(deft.DeftError, match="calls 100% of this policy's rollouts finished"):
+        deft.adapt_policy(slow, Rail, tmp_path, **SHORT)
+    assert not list(tmp_path.glob("checkpoint-*"))
 
 
 def test_hints_reach_half_of_each_group_and_a_kept_result_warms_the_next(slow, endpoint, tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ from deft.assist.meter import Meter
 from deft.assist.text import embed_sentences
 from deft.data.dataset import Dataset
 from deft.data.outcomes import outcome
+from deft.errors import require
 from deft.files import parse, reading, replaced_file, writing
 from deft.progress import progress
 from deft.runtime.engine import concatenate, join
@@ -34,6 +35,7 @@ from deft.runtime.engine import concatenate, join
 STATE = "state.safetensors"
 BLANK = {"images": {"": np.zeros((64, 64, 3), np.uint8)}, "instruction": "wait"}
 FIRST_RATE = 1e-6
+BLIND_FROM = 0.9  # the share of the starting policy's rollouts judged finished
 SAVING_SHARE = 0.03  # the most of a run's time that goes to saving it
 
 
@@ -103,6 +105,12 @@ class Agentic:
         """A warm start is taken only if it does no worse."""
         record, settings = self._state.record, self._settings
         record.before = self._try(self._blank)
+        finished = np.mean(record.before.finished)
+        require(
+            settings.critic != "learned" or finished < BLIND_FROM,
+            f"The critic calls {finished:.0%} of this policy's rollouts finished, so it has nothing to teach. If the "
+            "policy does fail, the critic cannot see how: try --critic vlac or truth. For pace, try --method recap.",
+        )
         control = self._random() if "similarity" in settings.without else None
         if found := self._bank.recall(self._embedding, control) if self._bank else []:
             record.recalled = [recalled for recalled, _ in found]
