@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from deft.evaluate.precision import fp8_drift
     from deft.evaluate.recorded import evaluate_data
     from deft.evaluate.rollouts import evaluate_task
+    from deft.models.families import add_family
     from deft.navigation.scores import navigate
     from deft.navigation.survey import map_bags
     from deft.nn.fast import FastTokenizer
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
     from deft.serve.server import Server
     from deft.serve.verify import verify
     from deft.sim.collect import collect
+    from deft.standup.export import export_standup
+    from deft.standup.training import train_standup
+    from deft.standup.trials import evaluate_standup, play_standup
     from deft.synth.job import synthesize
     from deft.synth.vqa import make_questions
     from deft.train.reword import reword
@@ -43,13 +47,16 @@ __all__ = [
     "Server",
     "Session",
     "adapt_policy",
+    "add_family",
     "bench",
     "check_data",
     "collect",
     "evaluate_data",
     "evaluate_questions",
+    "evaluate_standup",
     "evaluate_task",
     "export",
+    "export_standup",
     "fp8_drift",
     "import_hdf5",
     "load",
@@ -57,11 +64,13 @@ __all__ = [
     "map_bags",
     "navigate",
     "open_dataset",
+    "play_standup",
     "push",
     "reword",
     "run_demo",
     "synthesize",
     "train_policy",
+    "train_standup",
     "verify",
     "view_data",
 ]
@@ -80,6 +89,7 @@ _HOMES = {
     "evaluate.precision": ("fp8_drift",),
     "evaluate.recorded": ("evaluate_data",),
     "evaluate.rollouts": ("evaluate_task",),
+    "models.families": ("add_family",),
     "navigation.scores": ("navigate",),
     "navigation.survey": ("map_bags",),
     "nn.fast": ("FastTokenizer",),
@@ -90,6 +100,9 @@ _HOMES = {
     "serve.server": ("Server",),
     "serve.verify": ("verify",),
     "sim.collect": ("collect",),
+    "standup.export": ("export_standup",),
+    "standup.training": ("train_standup",),
+    "standup.trials": ("evaluate_standup", "play_standup"),
     "synth.job": ("synthesize",),
     "synth.vqa": ("make_questions",),
     "train.reword": ("reword",),

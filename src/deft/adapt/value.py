@@ -49,7 +49,7 @@ class ValueModel(RT2Model):
         ]
         values = torch.from_numpy(np.rint(MOST * samples.left / self.longest).clip(0, MOST).astype(int))
         answer = self.digits[torch.stack([values // 10, values % 10], 1)]
-        return Batch(self._pictures(samples), Exchange(self._prompts(texts), answer))
+        return Batch(self.pictures(samples), Exchange(self._prompts(texts), answer))
 
 
 def expected_number(vlm: VLM, images: list[Tensor], prompt: Tensor, digits: Tensor) -> Tensor:  # -> [B]

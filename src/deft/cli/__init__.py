@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import tyro
 
-from deft.cli import adapt, bench, collect, data, demo, evaluate, navigate, serve, share, synth, train, verify
+from deft.cli import adapt, bench, collect, data, demo, evaluate, navigate, serve, share, standup, synth, train, verify
 from deft.errors import DeftError
 
 COMMANDS: dict[str, Callable[..., int | None]] = {
@@ -23,6 +23,10 @@ COMMANDS: dict[str, Callable[..., int | None]] = {
     "synth vqa": synth.vqa,
     "navigate": navigate.main,
     "navigate map": navigate.map_bags,
+    "standup train": standup.train,
+    "standup eval": standup.evaluate,
+    "standup play": standup.play,
+    "standup export": standup.export,
     "serve": serve.main,
     "verify": verify.main,
     "bench": bench.main,

@@ -28,6 +28,12 @@ PRETRAINED = {"rldx-small": SMOL, "rldx-2b": QWEN, "rt2-small": f"rt2:{SMOL}", "
 PRETRAINED |= {"bridge-small": f"bridge:{SMOL}"}
 
 
+def add_family(family: Family[Any]) -> None:
+    """Let this process train, load and serve a family of your own."""
+    require(family.name not in FAMILIES, f"There is already a family called {family.name!r}.")
+    FAMILIES[family.name] = family
+
+
 def family_of(config: object) -> Family[Any]:
     return next(family for family in FAMILIES.values() if isinstance(config, family.config))
 

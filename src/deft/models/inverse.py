@@ -98,7 +98,7 @@ class KeypointModel(Model):
         return Answer(run(self.network, job.images, job.query.state, job.query.noise[0]))
 
     def batch(self, samples: Samples, jitter: np.ndarray | float = 0) -> Batch:
-        return Batch(self._pictures(samples), self.state(samples.state, jitter), *self.targets(samples))
+        return Batch(self.pictures(samples), self.state(samples.state, jitter), *self.targets(samples))
 
     def draw(self, count: int, random: np.random.Generator) -> tuple[Tensor, Tensor]:
         noise = random.standard_normal((count, *self.config.noise_shapes["action"]), np.float32)

@@ -117,6 +117,9 @@ class Model(ABC):
         """`jitter` is added to the scaled state, in training."""
         return pad_to(self.scaling.encode_state(state) + np.float32(jitter), self.config.state_width)
 
+    def pictures(self, samples: Samples) -> list[Tensor]:  # -> uint8 [B * K, F, h, w, 3] for each camera
+        return [torch.from_numpy(samples.images[name]).flatten(0, 1) for name in self.robot.camera_names]
+
     def targets(self, samples: Samples) -> tuple[Tensor, Tensor]:  # -> [B, H, A], twice
         """The scaled actions, and a mask that is false on padding and past the episode's end."""
         action, shape = self.scaling.encode_action(samples.action, samples.state), self.config.noise_shapes["action"]
@@ -223,9 +226,6 @@ class Model(ABC):
     def with_depth(self, query: Query, views: Mapping[str, View], tracks: np.ndarray | None) -> Query:
         """`views` are batches, and `tracks` [B, 1 or more, Q, 3] begin with a thing's points in the world."""
         return query
-
-    def _pictures(self, samples: Samples) -> list[Tensor]:
-        return [torch.from_numpy(samples.images[name]).flatten(0, 1) for name in self.robot.camera_names]
 
 
 def pad_to(x: np.ndarray, *sizes: int) -> Tensor:

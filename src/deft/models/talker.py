@@ -129,7 +129,7 @@ class Talker(Model):
         prompts = list(map(self.acting_prompt, samples.instructions, subtasks, state.numpy()))
         acting = Exchange(self._prompts(prompts), None if tokens is None else pad_ids(tokens, left=False))
         planning = self._exchange(*self.plans(samples, state.numpy())) if self.writes_subtasks else None
-        return Batch(self._pictures(samples), planning, acting, state, *self.targets(samples))
+        return Batch(self.pictures(samples), planning, acting, state, *self.targets(samples))
 
     def plans(self, samples: Samples, states: np.ndarray) -> tuple[list[str], list[list[int]]]:
         """The prompts for subtasks, and their answers."""

@@ -32,7 +32,7 @@ class FreeView:
     elevation: float
 
 
-def import_mujoco() -> ModuleType:
+def import_mujoco(extra: str = "sim") -> ModuleType:
     """MuJoCo picks its OpenGL back end when first imported, and its default needs a display."""
     if sys.platform == "linux":
         only_osmesa = not ctypes.util.find_library("EGL") and ctypes.util.find_library("OSMesa")
@@ -42,7 +42,7 @@ def import_mujoco() -> ModuleType:
             # Mesa and Triton each bring an LLVM. If Mesa's is first, importing Triton crashes, and PyTorch imports it.
             importlib.import_module("triton")
     try:
-        return import_extra("mujoco", "sim")
+        return import_extra("mujoco", extra)
     except (ImportError, AttributeError, OSError, RuntimeError) as error:  # how PyOpenGL meets a missing library
         raise DeftError(NO_OPENGL.format(reason=error)) from error
 

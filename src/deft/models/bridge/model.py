@@ -87,7 +87,7 @@ class BridgeModel(SpatialModel):
         pose = hand.matrix(next_[hand.pose.name]).astype(np.float32)
         pose[:, :3, 3] = self.config.workspace.to_cube(pose[:, :3, 3])
         flags = np.stack([self.grip(hand).encode(next_[hand.grip])[:, 0] > 0, samples.is_direct], 1)
-        given = self._pictures(samples), self._prompts(samples.instructions), self.views(samples.views)
+        given = self.pictures(samples), self._prompts(samples.instructions), self.views(samples.views)
         return Batch(*given, torch.from_numpy(pose), torch.from_numpy(flags).long())
 
     def question_batch(self, images: np.ndarray, questions: Sequence[str], answers: Sequence[Any]) -> Batch:

@@ -85,7 +85,7 @@ class PPIModel(SpatialModel):
         poses = [self._poses(x) for x in (samples.action, samples.keyposes)][: 1 + config.has_keyposes]
         tracks = np.zeros((count, 1 + config.keyframes, 0, 3)) if samples.tracks is None else samples.tracks
         return Batch(
-            self._pictures(samples),
+            self.pictures(samples),
             self.views(samples.views),
             self._ids(samples.instructions),
             self.state(samples.state, jitter),

@@ -80,7 +80,7 @@ class RDTModel(Model):
     def batch(self, samples: Samples, jitter: np.ndarray | float = 0) -> Batch:
         distinct = {text: row for row, text in enumerate(dict.fromkeys(samples.instructions))}
         rows, state = torch.tensor([distinct[text] for text in samples.instructions]), self.state(samples.state, jitter)
-        return Batch(self._pictures(samples), self._text([*distinct, ""], 1), rows, state, *self.targets(samples))
+        return Batch(self.pictures(samples), self._text([*distinct, ""], 1), rows, state, *self.targets(samples))
 
     def draw(self, count: int, random: np.random.Generator) -> Draws:
         config = self.config

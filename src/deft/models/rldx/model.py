@@ -111,7 +111,7 @@ class RLDXModel(Model):
             self.slot,
             self.prompt(list(distinct)),
             torch.tensor([distinct[text] for text in samples.instructions]),
-            self._pictures(samples),
+            self.pictures(samples),
             self.state(samples.state, jitter),
             *self.targets(samples),
             *self.physics(samples.physics, len(samples.action_valid)),

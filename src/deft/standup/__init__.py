@@ -1,0 +1,1 @@
+"""HoST: a humanoid learns to stand up."""
