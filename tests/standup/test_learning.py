@@ -10,9 +10,11 @@ from safetensors.torch import load_file
 import deft
 from deft.cli import main
 from deft.standup import ppo, training
-from deft.standup.checkpoint import SHIPPED, load_controller
-from deft.standup.practice import Help, eased
+from deft.standup.checkpoint import SHIPPED, load_controller, new_controller
+from deft.standup.environment import open_environment
+from deft.standup.practice import Help, Practice, eased
 from deft.standup.senses import Mirror, frame_mirror, joint_mirror
+from deft.standup.settings import Settings
 from deft.standup.trials import has_stood
 from tests.standup.test_environment import SMALL
 
@@ -32,6 +34,17 @@ def test_help_shrinks_with_success_and_only_the_pull_comes_back():
     for _ in range(40):
         help = eased(help, torch.tensor([True, False]), 0.6)
     np.testing.assert_allclose(torch.stack(help), [[0, 0.6], [0.25, 0.5]])
+
+
+def test_experience_holds_what_the_actor_saw_even_where_episodes_end():
+    controller, cpu = new_controller(SMALL, 4), torch.device("cpu")
+    environment = open_environment(controller.scene.humanoid, "simple", ["ground"] * 64, cpu, np.random.default_rng(0))
+    practice = Practice(environment, Settings(crouched=0.9), Help(torch.zeros(64), torch.ones(64)))
+    learner = ppo.Learner(actor := controller.actor, controller.critics, True)
+    learner.is_rough = False
+    experience, _ = learner.collect(practice)
+    assert (experience.following == torch.arange(64 * ppo.HORIZON)).sum() > 64
+    torch.testing.assert_close(actor.drive(actor.plain(), experience.history), experience.drive)
 
 
 def test_success_is_the_papers_rule():

@@ -68,7 +68,8 @@ class Environment:
         self.offset[rows] = 0.05 * self.limit * spread[2]
         delay = torch.randint(5, (len(rows), 1), generator=self.generator, device=self.device) / 4 * MAX_DELAY
         self.share_new[rows] = (self.ends - delay * len(self.ends) / CONTROL_SECONDS).clamp(0, 1)[..., None]
-        self.actions[rows] = self.history[rows] = 0
+        self.actions[rows] = 0
+        self.history = self.history.index_fill(0, rows, 0)  # not in place: callers keep what `observe` gave them
 
     def observe(self, body: Body | None = None) -> tuple[Tensor, Tensor]:
         """Call it once before each step. Returns the actor's input and the critics'."""
