@@ -52,18 +52,19 @@ class Network(nn.Module):
 
     def __init__(self, config: Config) -> None:
         super().__init__()
-        self.config, inputs = config, 2 * CHANNELS * config.cameras + config.state_width
+        self.config, inputs = config, CHANNELS * (1 + 2 * config.cameras) + config.state_width
         self.words = nn.Parameter(torch.empty(VOCABULARY, CHANNELS))
         self.edges, self.maps = nn.Conv2d(3, CHANNELS, 4, 2, 1), nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1)
         layers = nn.Linear(inputs, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH), nn.GELU()
         self.head = nn.Sequential(*layers, nn.Linear(WIDTH, config.horizon * config.action_width))
 
     def look(self, ids: Tensor, images: list[Tensor]) -> Tensor:  # [B, T], and uint8 [B, 1, S, S, 3] each -> [B, D]
-        gates = 1 + (self.words[ids.clamp(min=0)] * (ids != PADDING)[..., None]).sum(1)[..., None, None]
-        pixels = [(image[:, 0].movedim(-1, 1) / 64 - 2).type_as(gates) for image in images]
-        maps = torch.cat([self.maps(gates * self.edges(x).relu()) for x in pixels], 1).float()
+        words = (self.words[ids.clamp(min=0)] * (ids != PADDING)[..., None]).sum(1)
+        pixels = [(image[:, 0].movedim(-1, 1) / 64 - 2).type_as(words) for image in images]
+        maps = torch.cat([self.maps((1 + words[..., None, None]) * self.edges(x).relu()) for x in pixels], 1).float()
         axis = torch.linspace(-2, 2, maps.shape[-1], device=maps.device)
-        return ((4 * maps.flatten(2)).softmax(2) @ torch.cartesian_prod(axis, axis)).flatten(1)
+        keypoints = (4 * maps.flatten(2)).softmax(2) @ torch.cartesian_prod(axis, axis)
+        return torch.cat([8 * words, keypoints.flatten(1)], 1)
 
     def forward(self, ids: Tensor, images: list[Tensor], state: Tensor) -> Tensor:  # -> [B, H, A]
         x = torch.cat([self.look(ids, images), state], 1).type_as(self.words)

@@ -11,7 +11,7 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise DeftError(f"{error.name} is not installed. In Deft's folder, run: pip install '.[{extra}]'") from error
+        raise DeftError(f"{error.name} is not installed. Run: pip install 'deft-vla[{extra}]'") from error
 
 
 def lazy_names(package: str, homes: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:

@@ -15,6 +15,7 @@ import platformdirs
 from deft.errors import DeftError, require
 
 T = TypeVar("T")
+MAX_SETTINGS_BYTES = 256 << 20
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def writing(path: object, *errors: type[Exception]) -> Iterator[None]:
 
 def read_json(path: Path) -> dict[str, Any]:
     with reading(path):
-        content = json.loads(path.read_bytes())
+        content = json.loads(_read_limited(path))
     require(isinstance(content, dict), f"{path} should hold a JSON object.")
     return content
 
@@ -52,8 +53,13 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_toml(path: Path) -> dict[str, Any]:
     """Top-level keys may be typed in any case, and with dashes."""
     with reading(path):
-        content = tomllib.loads(path.read_text("utf-8-sig"))
+        content = tomllib.loads(_read_limited(path).decode("utf-8-sig"))
     return {key.lower().replace("-", "_"): value for key, value in content.items()}
+
+
+def _read_limited(path: Path) -> bytes:
+    require(path.stat().st_size <= MAX_SETTINGS_BYTES, f"{path} is over the limit of {MAX_SETTINGS_BYTES >> 20} MB.")
+    return path.read_bytes()
 
 
 def write_json(path: Path, content: object) -> None:

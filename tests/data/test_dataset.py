@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -120,6 +121,16 @@ def test_damage_is_named(arm_data, tmp_path, cause):
     DAMAGE[cause](root)
     with pytest.raises(deft.DeftError, match=cause):
         deft.open_dataset(root)
+
+
+@pytest.mark.parametrize("codec", ["libsvtav1", "libx264", "libx265"])
+def test_each_codec_gives_each_frame(codec, tmp_path):
+    with av.open(write_v2(tmp_path) / "image_7.mp4", "w") as container:
+        stream = container.add_stream(codec, 10, {"x265-params": "log-level=none"}, width=96, height=64)
+        for i in range(12):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((64, 96, 3), 12 * i, np.uint8), "rgb24")))
+        container.mux(stream.encode(None))
+    assert frame_numbers(tmp_path) == list(range(12))
 
 
 def test_force_in_the_state_is_found(tmp_path):

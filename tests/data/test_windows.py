@@ -2,6 +2,7 @@ import os
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -98,3 +99,14 @@ def test_poses_are_learned_in_6d_and_come_back_in_their_own_form(tmp_path, form,
     assert scaled.shape == (16, 9)
     assert np.abs(np.diff(scaling.action["pose"].decode(scaled)[:, 3:], axis=0)).max() < 0.03
     np.testing.assert_allclose(scaling.decode_action(scaled, state)["pose"], poses[1:17], atol=1e-4)
+
+
+def test_streaming_many_files_leaves_none_open_and_keeps_few(tmp_path, monkeypatch):
+    monkeypatch.setattr("deft.data.writer.FILE_MEGABYTES", 0)
+    moments, process = moments_of(write_arm_dataset(tmp_path / "arm", 40)), psutil.Process()
+    stream = Streamed(moments, WINDOW, RULE, 0, 1e6)
+    assert len(list(tmp_path.glob("arm/data/*/*"))) == 40
+    for first in range(0, 2 * len(moments), 100):
+        stream.take(first, 100)
+        assert sum(str(tmp_path) in file.path for file in process.open_files()) <= frames.DECODERS
+    assert moments.steps.episodes[0].rows.tables.footer.cache_info().currsize < 40

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 
@@ -89,7 +91,10 @@ def test_a_camera_of_another_shape_is_refused(arm_run):
         ),
         (lambda manifest: manifest["config"].update(cognition_tokens=99), "does not match its config"),
         (lambda manifest: manifest["config"].update(frames="many"), "frames"),
-        (lambda manifest: manifest["config"]["decoder"].update(mlp_width=10**12), "GB"),
+        (lambda manifest: manifest["config"]["decoder"].update(mlp_width=2**26, width=2**20), "GB"),
+        (lambda manifest: manifest["config"]["decoder"].update(depth=10**9), "depth must be from 1 to 256"),
+        (lambda manifest: manifest["config"]["tower"].update(heads=0), "tower.heads is 0"),
+        (lambda manifest: manifest["config"]["images"].update(max_area=-3), "max_area is -3"),
     ],
 )
 def test_a_bad_checkpoint_of_ours(arm_run, tmp_path, change, cause):
@@ -97,6 +102,14 @@ def test_a_bad_checkpoint_of_ours(arm_run, tmp_path, change, cause):
     edit_json(next(run.glob("*/deft.json")), change)
     with pytest.raises(deft.DeftError, match=cause):
         deft.load(run)
+
+
+def test_an_oversized_file_is_refused_unread(arm_run, arm_data, tmp_path):
+    run = copy_of(arm_run, tmp_path)
+    os.truncate(manifest := next(run.glob("*/deft.json")), 1 << 36)
+    for attempt in (lambda: deft.load(run), lambda: deft.open_dataset(arm_data, manifest)):
+        with pytest.raises(deft.DeftError, match="over the limit of 256 MB"):
+            attempt()
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from deft_client.handover import hand_over
 
 import deft
 from deft.cli import main
+from deft.serve.recorder import Recorder
 from tests.cases import FULL, assert_close
 from tests.factories import arm_observation, copy_of, edit_json
 from tests.runtime.robots import Robot as Driver
@@ -108,6 +109,19 @@ def test_served_episodes_become_a_dataset_with_labels_and_corrections(arm_run, t
     assert first.column("corrected").ravel().tolist() == first.column("next.success").ravel().tolist() == [0, 0, 0, 1]
     assert (first.column("labelled").all(), second.column("labelled").any()) == (True, False)
     assert [path.name for path in tmp_path.iterdir()] == ["dataset"]
+
+
+def test_a_killed_recording_goes_on(arm_run, tmp_path):
+    policy, action = deft.load(arm_run), {"joints": [1, 2, 3], "speed": [4]}
+    for number, text in enumerate(("before", "after")):
+        recorder = Recorder(tmp_path, policy, None)
+        recorder.add("robot", arm_observation(instruction=text), action, False)
+        recorder.finish("robot", True)
+        until((tmp_path / f"episodes/{number:06}").exists)
+    recorder.close()
+    assert [e.instructions for e in deft.open_dataset(tmp_path / "dataset").episodes] == [["before"], ["after"]]
+    with pytest.raises(deft.DeftError, match="never overwrites"):
+        Recorder(tmp_path, policy, None)
 
 
 @pytest.mark.parametrize("protocol", ["rldx", "openpi"])

@@ -53,6 +53,6 @@ def main(args: Sequence[str] | None = None) -> int:
         print(f"deft: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("deft: stopped. Training goes on from its last checkpoint when you repeat the command.", file=sys.stderr)
+        print("deft: stopped. Repeat the command to go on from what was saved.", file=sys.stderr)
         return 130
     return status or 0

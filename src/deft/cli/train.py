@@ -28,8 +28,8 @@ def main(
         data: LeRobot datasets: folders or Hub ids.
         out: The run's folder.
         settings: These override the recipe.
-        recipe: small, finetune, lora, midtrain, pretrain, pi05-pretrain, pi05-posttrain, rdt or a TOML file. The
-            default depends on the model.
+        recipe: small, finetune, lora, midtrain, pretrain, pi05-pretrain, pi05-posttrain, rdt, 3d or a TOML file.
+            The default depends on the model.
         robot: A TOML file that overrides what is inferred about the robot; or one for each dataset, with - for none.
         device: By default the GPU, if there is one.
     """

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import tomllib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from deft.data.depth import describe_depth
 from deft.data.lerobot import LeRobotFiles
 from deft.data.tables import Rows
 from deft.errors import DeftError, require, require_choice
-from deft.files import parse, reading
+from deft.files import parse, read_toml, reading
 from deft.robot.robot import ActionGroup, Camera, Depth, Group, Robot, RotationForm
 
 COLUMNS = {"state": ("observation.state", "state"), "action": ("action", "actions")}
@@ -52,8 +51,7 @@ class Layout:
 
     @staticmethod
     def read(path: Path) -> "Layout":
-        with reading(path):
-            return parse(Layout, tomllib.loads(path.read_text("utf-8-sig")), path)
+        return parse(Layout, read_toml(path), path)
 
     @staticmethod
     def of(robot: Robot) -> "Layout":

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from deft.errors import require
 from deft.models.initial import Numerals, initial
 from deft.models.model import Config, Model
+from deft.models.sizes import require_sizes
 from deft.nn.vlm import VLMConfig
 from deft.robot.robot import Robot
 from deft.robot.scaling import Scaling, Signals
@@ -81,6 +82,7 @@ class Family(ABC, Generic[C]):
 
     def blank(self, config: C, robots: int = 1) -> nn.Module:
         """Without values, on the meta device."""
+        require_sizes(config)
         with torch.device("meta"):
             return self.network(config, robots)
 

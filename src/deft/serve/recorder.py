@@ -36,11 +36,23 @@ class Recorder:
 
     def __init__(self, folder: Path, policy: Policy, fps: float | None) -> None:
         require(fps or policy.robot.fps, "The checkpoint does not know its robot's rate. Give --record-fps.")
-        require_empty(folder)
+        left = _episodes(folder)  # by a server that was killed
+        if not left or (folder / "dataset").exists():
+            require_empty(folder)
         self._folder, self._policy, self._robot = folder, policy, replace(policy.robot, fps=fps or policy.robot.fps)
         self._open: dict[Hashable, list[_Step]] = {}
-        self._writer, self._numbers, self._bytes = ThreadPoolExecutor(1), itertools.count(), 0
+        self._writer, self._numbers, self._bytes = (
+            ThreadPoolExecutor(1),
+            itertools.count(int(left[-1].name) + 1 if left else 0),
+            0,
+        )
         self._sizes: tuple[Camera, ...] | None = None
+        if left:
+            found = open_dataset(left[0]).robot
+            self._robot.require_signals_of(found, folder)
+            require(found.fps == self._robot.fps, f"{folder} was recorded at {found.fps:g} steps a second.")
+            sizes = {camera.name: camera.size for camera in found.cameras}
+            self._sizes = tuple(replace(camera, size=sizes[camera.name]) for camera in self._robot.cameras)
 
     def add(self, name: Hashable, observation: Mapping[str, Any], action: Any, is_corrected: bool) -> None:
         """One step, with the action that the robot really took."""
@@ -66,7 +78,7 @@ class Recorder:
         for name in list(self._open):
             self.finish(name, None)
         self._writer.shutdown()
-        if episodes := sorted(self._folder.glob("episodes/[0-9]*")):
+        if episodes := _episodes(self._folder):
             write_dataset(self._folder / "dataset", self._recorded_robot(), map(_read, episodes))
             shutil.rmtree(self._folder / "episodes")
 
@@ -91,6 +103,10 @@ class Recorder:
         views = {name: stack_views(step.reading.views[name] for step in steps) for name in self._robot.depth_names}
         recording = Recording(texts, images, state, action, physics, dict(zip(COLUMNS, labels, strict=True)), views)
         write_dataset(folder, self._recorded_robot(), [recording])
+
+
+def _episodes(folder: Path) -> list[Path]:
+    return sorted(folder.glob("episodes/" + "[0-9]" * 6))
 
 
 def _read(folder: Path) -> Recording:
