@@ -22,7 +22,7 @@ LEAST_SHARE = 0.001  # of a picture, below which a thing is not labelled
 class Home:
     def __init__(self, layout: Layout, poses: np.ndarray, random: np.random.Generator) -> None:
         """A pose is x, y and the heading."""
-        self.layout, self.poses, self._random, self._mujoco = layout, poses.copy(), random, import_mujoco()
+        self.layout, self.poses, self._random, self._mujoco = layout, poses.copy(), random, import_mujoco("navigation")
         self._model = self._mujoco.MjModel.from_xml_string(_scene(layout, len(poses), random))
         self._data = self._mujoco.MjData(self._model)
         self._renderer, self._owners = Renderer(self._model, self._data), np.full(layout.cells.shape[:2], -1)

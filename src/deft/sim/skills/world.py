@@ -16,7 +16,7 @@ SETTLING_STEPS = 3
 
 class World:
     def __init__(self, body: Body, things: Sequence[str], starts: Sequence[Vector], tool: str, grip: float) -> None:
-        self.body, self._mujoco = body, import_mujoco()
+        self.body, self._mujoco = body, import_mujoco("skills")
         arms, sections = zip(*(arm.mjcf(tool) for arm in body.arms), strict=True)
         self.model = self._mujoco.MjModel.from_xml_string(scene([*things, *arms], sections))
         self.data = self._mujoco.MjData(self.model)

@@ -1,0 +1,64 @@
+"""The figures in docs/standup.md: python -m benchmarks.standup DIR [RUN...]
+
+Each run uses one core. The same command again goes on from where it stopped. `all` is the policy that comes with Deft.
+"""
+
+import json
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+
+import deft
+from deft.evaluate.timing import timed
+from deft.standup.checkpoint import load_controller
+from deft.standup.environment import FINAL_BOUND, open_environment
+from deft.standup.practice import Help, Practice
+from deft.standup.scene import Detail
+from deft.standup.settings import Settings
+from deft.standup.tasks import TASKS
+
+SHORT = {"steps": 10_000_000}
+RUNS: dict[str, dict[str, Any]] = {
+    "ground": SHORT,
+    "no-l2c2": SHORT | {"without": ("l2c2",)},
+    "one-critic": SHORT | {"without": ("critics",)},
+    "no-pull": SHORT | {"pull": 0.0},
+    "all": {"model": "ground", "task": (*TASKS, "ground"), "robots": 512, "full_model": 0.06, "steps": 30_000_000},
+}
+
+
+@torch.no_grad()
+def speed(detail: Detail, robots: int = 256, steps: int = 300) -> dict[str, float]:
+    """Of training's environment, with rewards, observations and restarts, beside MuJoCo's own share of that time."""
+    controller, cpu, inside, whole = load_controller(None), torch.device("cpu"), [], 0.0
+    world = open_environment(controller.scene.humanoid, detail, ["ground"] * robots, cpu, np.random.default_rng(0))
+    practice = Practice(world, Settings(), Help(torch.zeros(robots), torch.full((robots,), FINAL_BOUND)))
+    rollout = world.physics._pool.rollout
+    world.physics._pool = SimpleNamespace(rollout=lambda *a, **k: inside.append(timed(lambda: rollout(*a, **k))))
+    for _ in range(steps):
+        action, began = controller.actor(practice.seen[0]), time.perf_counter()
+        practice.step(action)
+        whole += time.perf_counter() - began
+    return {"physics steps a second": robots * steps * len(world.ends) / whole, "share of raw": sum(inside) / whole}
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    folder = Path(sys.argv[1])
+    for name in sys.argv[2:] or [*RUNS, "speed"]:
+        if name == "speed":
+            print(name, {detail: speed(detail) for detail in ("simple", "full")})
+            continue
+        options = RUNS[name] | ({"model": folder / RUNS[name]["model"]} if "model" in RUNS[name] else {})
+        done = deft.train_standup(folder / name, device="cpu", **options)
+        print(name, f"{done.steps} steps in {done.seconds / 60:.1f} minutes")
+        for task in dict.fromkeys(options.get("task", ["ground"])):
+            for friction in (0.8, 0.1) if name == "all" else (0.8,):
+                score = deft.evaluate_standup(folder / name, task, ground_friction=friction)
+                print(name, friction, json.dumps(asdict(score)), flush=True)
