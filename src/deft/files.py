@@ -6,7 +6,7 @@ import shutil
 import tomllib
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -94,7 +94,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
     try:
         yield draft
         for path in filter(Path.is_file, draft.rglob("*")):
-            _flush(path)
+            _finish(path, draft.stat().st_mode)
         draft.replace(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
@@ -113,15 +113,21 @@ def replaced_file(path: Path) -> Iterator[Path]:
     """The same, for a file of Deft's own that a newer one supersedes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex[:8]}.partial.{path.name}")
+    draft.touch()
+    usual = draft.stat().st_mode
+    draft.unlink()
     try:
         yield draft
-        _flush(draft)
+        _finish(draft, usual)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
+def _finish(path: Path, mode: int) -> None:
+    """safetensors ignores the umask, so a server's account could not read a checkpoint."""
+    with suppress(PermissionError):  # a drive that keeps no modes
+        path.chmod(mode & 0o666)
     with path.open("rb+") as file:
         os.fsync(file.fileno())
 

@@ -43,6 +43,7 @@ def as_if_on_a_gpu(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(torch.cuda, "graph_pool_handle", Mock())
             begin(self, model, torch.device("cuda"))
+        self.device = device
         pretending.append(model)
 
     begin, recorded, pretending = engine.Engine.__init__, [], []

@@ -137,3 +137,7 @@ def test_changed_data_is_noticed_on_resume(arm_data, tmp_path):
     train(arm_data, tmp_path)
     with pytest.raises(deft.DeftError, match=r"data was 18 episodes, \w+, now 36 episodes"):
         train([arm_data, arm_data], tmp_path)
+
+
+def test_weights_are_as_readable_as_the_rest_of_a_checkpoint(arm_run):
+    assert len({path.stat().st_mode for path in arm_run.rglob("*") if path.is_file() and path.suffix != ".lock"}) == 1

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from deft.runtime.devices import finish
+
 
 @dataclass(frozen=True)
 class Timing:
@@ -38,8 +40,8 @@ def timed(work: Callable[[], object], device: torch.device | None = None) -> flo
     """In seconds. With a `device`, until it has finished too."""
     began = time.perf_counter()
     work()
-    if device and device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    if device:
+        finish(device)
     return time.perf_counter() - began
 
 

@@ -36,5 +36,11 @@ def staging_device(device: torch.device, dtype: str) -> torch.device:
     return torch.device("cpu") if dtype == "fp8" else device
 
 
+def finish(device: torch.device) -> None:
+    """Wait for the work that has been queued on it."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
 def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -24,7 +24,8 @@ class Engine:
 
     def __init__(self, model: Model, device: torch.device, looks_ahead: bool = True) -> None:
         """Unless it `looks_ahead`, each job holds its whole window."""
-        self.model, self.records_graphs, self.looks_ahead = model, device.type == "cuda", looks_ahead
+        self.model, self.device, self.looks_ahead = model, device, looks_ahead
+        self.records_graphs = device.type == "cuda"
         self.background = ThreadPoolExecutor(1, "deft-lookahead")
         self._rehearsed: set[Hashable] = set()
         pool = torch.cuda.graph_pool_handle() if self.records_graphs else None

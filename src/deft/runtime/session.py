@@ -16,6 +16,7 @@ from deft.models.model import Answer, Job, Query
 from deft.models.spatial import SpatialModel
 from deft.robot.depth import View
 from deft.runtime.chunk import RTC_KINDS, Chunk, Chunking, decode
+from deft.runtime.devices import finish
 from deft.runtime.engine import Engine
 from deft.runtime.history import Frame, History, stack_frames, steps_around
 from deft.runtime.lookahead import Lookahead
@@ -104,6 +105,7 @@ class Session:
     def wait(self) -> None:
         """Block until the frames observed so far are encoded. Timings use this; control loops need not."""
         self._lookahead.wait()
+        finish(self.engine.device)
 
     def prepare(
         self,

@@ -23,7 +23,7 @@ class Point(NamedTuple):
 
 def plot_curves(curve: Sequence[Point], path: Path) -> None:
     figure, millions = Figure((9, 5), layout="constrained"), [point.steps / 1e6 for point in curve]
-    panels = figure.subplot_mosaic([list(GROUPS), ["curriculum"] * len(GROUPS)])  # type: ignore[arg-type]
+    panels = figure.subplot_mosaic([list(GROUPS), ["curriculum"] * len(GROUPS)])
     for i, group in enumerate(GROUPS):
         panels[group].plot(millions, [point.rewards[i] for point in curve], color=BLUE)
     labels = {"stood": "Share that stand", "pull": "Pull, as a share of weight", "bound": "Action bound"}

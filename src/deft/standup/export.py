@@ -25,7 +25,7 @@ def export_standup(out: str | Path, model: str | Path | None = None, *, robot: s
     layers, joints = actor.plain(), len(actor.pose)
     width = layers[0][0].shape[1]
     spring = -actor.spring[:, None] * torch.eye(width)[actor.angles_from :][:joints], actor.spring * actor.pose
-    weights, nodes, x = [], [], "observation"
+    weights, nodes, x = list[Any](), [], "observation"
 
     def linear(name: str, source: str, layer: tuple[torch.Tensor, torch.Tensor]) -> str:
         names = f"{name}.weight", f"{name}.bias"

@@ -89,9 +89,9 @@ def _keep_joints(root: ET.Element, humanoid: Humanoid) -> dict[str, str]:
             else:
                 body.remove(joint)
     require(len(free) == 1, f"{humanoid.path} should have one free joint, on the pelvis, and has {len(free)}.")
-    for kind, joint in humanoid.joints.items():
+    for kind, spec in humanoid.joints.items():
         count = list(kinds.values()).count(kind)
-        require(count in (1, 2), f"{joint.name!r} should name one joint or two in {humanoid.path}, and names {count}.")
+        require(count in (1, 2), f"{spec.name!r} should name one joint or two in {humanoid.path}, and names {count}.")
     for joint in root.iter("joint"):
         if joint.get("name") in kinds:
             joint.set("armature", str(humanoid.armature))
@@ -128,7 +128,7 @@ def _add_motors(root: ET.Element, humanoid: Humanoid, kinds: dict[str, str]) -> 
 
 
 def _add_sensors(root: ET.Element, humanoid: Humanoid, forces: bool) -> None:
-    """Three numbers each, in the order in which `Readings` takes them apart."""
+    """Three numbers each, in the order in which `Insight.read` takes them apart."""
     bodies, sensors = {body.get("name"): body for body in root.iter("body")}, ET.SubElement(root, "sensor")
     for i, name in enumerate((humanoid.torso, *humanoid.hips, *humanoid.knees, *humanoid.feet)):
         require(name in bodies, f"{humanoid.path} has no body {name!r}.")
@@ -156,6 +156,6 @@ def _add_terrain(root: ET.Element, parts: tuple[str, ...], is_drawn: bool) -> No
         assets = ET.SubElement(root, "asset")
         tiles = {"type": "2d", "builtin": "checker", "width": "64", "height": "64", "rgb2": ".85 .85 .85"}
         ET.SubElement(assets, "texture", tiles, name="deft_tiles", rgb1="1 1 1")
-        ET.SubElement(assets, "material", name="deft_tiles", texture="deft_tiles", texrepeat="6 6")
-        world.findall("body[@name='floor']/geom")[0].set("material", "deft_tiles")
+        ET.SubElement(assets, "material", name="deft_tiles", texture="deft_tiles", texrepeat="50 50")
+        world.findall("body[@name='floor']/geom")[0].attrib |= {"material": "deft_tiles", "size": "25 25 1"}
         ET.SubElement(world, "light", pos="2 -2 4", dir="-.5 .5 -1", directional="true", diffuse=".5 .5 .5")

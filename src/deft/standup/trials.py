@@ -87,12 +87,12 @@ def play_standup(
         environment, trace = _attempt(model, robot, "drawn", task, 1, seed, GROUND_FRICTION)
         mujoco, world, size = import_mujoco("standup"), environment.worlds.models[0], environment.rewards.size
         data, poses = mujoco.MjData(world), trace.qpos[::2, 0].numpy()
-        renderer, view = Renderer(world, data), FreeView((*poses[:, :2].mean(0), 0.6 * size), 2.4 * size, 125, -12)
+        renderer = Renderer(world, data)
 
         def draw(pose: np.ndarray) -> np.ndarray:
             data.qpos[:] = pose
             mujoco.mj_forward(world, data)
-            return renderer.draw(view, PICTURE, PICTURE)
+            return renderer.draw(FreeView((pose[0], pose[1], 0.6 * size), 2.4 * size, 125, -28), PICTURE, PICTURE)
 
         try:
             write_video(draft, map(draw, poses), 1 / (2 * CONTROL_SECONDS))
