@@ -74,7 +74,7 @@ def loggers(folder: Path, recipe: Recipe, step: int) -> Iterator[list[Callable[[
             found.append(to_tensorboard)
         if "wandb" in recipe.log:
             identity = hashlib.sha256(f"{folder.resolve()} {(folder / 'run.json').stat().st_mtime_ns}".encode())
-            options = {"id": identity.hexdigest()[:16], "resume": "allow", "dir": folder, "config": asdict(recipe)}
+            options = {"id": identity.hexdigest()[:16], "resume": "allow", "dir": str(folder), "config": asdict(recipe)}
             run = stack.enter_context(import_extra("wandb", "wandb").init(name=folder.resolve().name, **options))
             found.append(lambda point: run.log(point, step=int(point["step"])))
         yield found
