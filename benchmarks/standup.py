@@ -21,15 +21,14 @@ from deft.standup.environment import FINAL_BOUND, open_environment
 from deft.standup.practice import Help, Practice
 from deft.standup.scene import Detail
 from deft.standup.settings import Settings
-from deft.standup.tasks import TASKS
 
-SHORT = {"steps": 10_000_000}
+SHORT = {"steps": 7_500_000, "full_model": 0.05}
+REFINE = {"refine": True, "robots": 512, "full_model": 0.08}
 RUNS: dict[str, dict[str, Any]] = {
-    "ground": SHORT,
+    "short": SHORT,
     "no-l2c2": SHORT | {"without": ("l2c2",)},
     "one-critic": SHORT | {"without": ("critics",)},
     "no-pull": SHORT | {"pull": 0.0},
-    "all": {"model": "ground", "task": (*TASKS, "ground"), "robots": 512, "full_model": 0.06, "steps": 30_000_000},
 }
 
 

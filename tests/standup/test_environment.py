@@ -127,14 +127,28 @@ def test_a_robot_whose_physics_diverges_is_not_taken_to_stand(tmp_path, monkeypa
     assert outcome.rewards.isfinite().all()
 
 
-def test_mjx_steps_as_mujoco_does():
-    environment = started(["ground", "slope"], SMALL, "simple")
-    ours = theirs = environment.state
-    mjx, pull = Mjx(environment.worlds, CPU), torch.tensor([0.0, 20.0])
-    for controls in 2 * torch.randn(5, 2, 2, 8, generator=torch.Generator().manual_seed(0)):
-        ours, theirs = mjx.step(ours, controls, pull), environment.physics.step(theirs, controls, pull)
-    np.testing.assert_allclose(ours.qpos, theirs.qpos, atol=0.01)
-    np.testing.assert_allclose(ours.sensors[:, :13], theirs.sensors[:, :13], atol=0.02)
+def test_no_contact_is_missed_wherever_the_centre_of_mass_lies():
+    """Against testing every pair of shapes."""
+    environment = started(["ground", "prone", "platform", "wall", "slope"] * 4)
+    for model, qpos in zip(environment.worlds.models, environment.state.qpos, strict=True):
+        found = []
+        for flags in (0, int(mujoco.mjtDisableBit.mjDSBL_MIDPHASE)):
+            data, model.opt.disableflags = mujoco.MjData(model), flags
+            data.qpos[:] = qpos
+            mujoco.mj_forward(model, data)
+            found.append(sorted(data.contact.geom.tolist()))
+        assert found[0] == found[1]
+
+
+def test_mjx_steps_as_mujoco_does(monkeypatch):
+    """On the full model, where both use Newton's solver. Each step starts alike, as contacts magnify any difference."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    environment = started(["ground", "slope"], SMALL, "full")
+    state, mjx, pull = environment.state, Mjx(environment.worlds, CPU), torch.tensor([0.0, 20.0])
+    for controls in 2 * torch.randn(5, 2, 4, 8, generator=torch.Generator().manual_seed(0)):
+        ours, state = mjx.step(state, controls, pull), environment.physics.step(state, controls, pull)
+        np.testing.assert_allclose(ours.qpos, state.qpos, atol=0.01)
+        np.testing.assert_allclose(ours.sensors[:, :13], state.sensors[:, :13], atol=0.02)
 
 
 @pytest.mark.parametrize(

@@ -40,11 +40,17 @@ def test_experience_holds_what_the_actor_saw_even_where_episodes_end():
     controller, cpu = new_controller(SMALL, 4), torch.device("cpu")
     environment = open_environment(controller.scene.humanoid, "simple", ["ground"] * 64, cpu, np.random.default_rng(0))
     practice = Practice(environment, Settings(crouched=0.9), Help(torch.zeros(64), torch.ones(64)))
-    learner = ppo.Learner(actor := controller.actor, controller.critics, True)
+    learner = ppo.Learner(actor := controller.actor, controller.critics, Settings())
     learner.is_rough = False
     experience, _ = learner.collect(practice)
     assert (experience.following == torch.arange(64 * ppo.HORIZON)).sum() > 64
     torch.testing.assert_close(actor.drive(actor.plain(), experience.history), experience.drive)
+
+
+def test_a_wider_actor_acts_as_before():
+    narrow, history = new_controller(SMALL, 4), torch.randn(5, 6 * 31)
+    torch.testing.assert_close((wider := narrow.widened()).actor(history), narrow.actor(history))
+    assert wider.description.actor_widths == (256, 128)
 
 
 def test_success_is_the_papers_rule():
@@ -112,7 +118,7 @@ def test_a_stopped_run_goes_on_from_what_it_had_learned(tmp_path, monkeypatch):
     with pytest.raises(deft.DeftError, match="holds another run"):
         deft.train_standup(tmp_path, **SHORT, seed=1)
 
-    deft.train_standup(tmp_path / "tuned", tmp_path, **SHORT, task=("prone", "wall", "platform", "slope"))
+    deft.train_standup(tmp_path / "tuned", tmp_path, **SHORT, task=("prone", "wall", "platform", "slope"), refine=True)
     assert load_controller(tmp_path / "tuned").description.steps == 2 * SHORT["steps"]
     deft.train_standup(tmp_path / "plain", **SHORT, without=("critics", "l2c2"), pull=0)
     assert len(load_controller(tmp_path / "plain").critics) == 1

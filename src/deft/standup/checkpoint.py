@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import nn
@@ -19,7 +20,7 @@ from deft.standup.senses import joint_mirror
 FORMAT = 1
 FILE = "standup.safetensors"
 SHIPPED = Path(__file__).with_name("g1.safetensors")
-MAX_WIDTH = 4096
+MAX_WIDTH, REFINED_WIDTH = 4096, 256
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,18 @@ class Controller(nn.Module):
         self.scene, self.description, joints = scene, description, joint_mirror(scene)
         self.actor = Actor(scene, description.actor_widths)
         self.critics = Critics(joints, description.critic_widths, description.critics)
+
+    def widened(self) -> "Controller":
+        """With the same actions. The actor's first layer gains units, in both its halves, that nothing reads yet."""
+        (old, *others), state = self.description.actor_widths, self.state_dict()
+        width = max(old, REFINED_WIDTH)
+        wider = Controller(self.scene, replace(self.description, actor_widths=(width, *others)))
+        kept = torch.cat([torch.arange(old // 2), width // 2 + torch.arange(old // 2), torch.tensor([width])])
+        into, out = "actor.layers.0.weight", "actor.layers.1.weight"
+        state[into] = wider.state_dict()[into].index_copy(0, kept[:-1], state[into])
+        state[out] = torch.zeros_like(wider.state_dict()[out]).index_copy(1, kept, state[out])
+        wider.load_state_dict(state)
+        return wider
 
     def save(self, folder: Path, more_steps: int) -> None:
         description = replace(self.description, steps=self.description.steps + more_steps)

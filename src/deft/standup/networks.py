@@ -46,12 +46,13 @@ class MirroredMLP(nn.ModuleList):
         return [layer.plain() for layer in self]  # type: ignore[operator]
 
 
-def run(layers: Layers, x: Tensor, is_rough: bool = False) -> Tensor:
-    """`is_rough` has the hidden layers work in bfloat16."""
+def run(layers: Layers, x: Tensor, is_rough: bool = False) -> list[Tensor]:
+    """Each layer's output. `is_rough` has the hidden ones work in bfloat16."""
+    outputs = [x]
     with torch.autocast(x.device.type, torch.bfloat16, enabled=is_rough):
         for layer in layers[:-1]:
-            x = F.elu(F.linear(x, *layer))
-    return F.linear(x.float(), *layers[-1])
+            outputs.append(F.elu(F.linear(outputs[-1], *layer)))
+    return [*outputs[1:], F.linear(outputs[-1].float(), *layers[-1])]
 
 
 class Actor(nn.Module):
@@ -87,8 +88,13 @@ class Actor(nn.Module):
         return [(weight * self.emphasis, bias), *others]
 
     def drive(self, layers: Layers, history: Tensor, is_rough: bool = False) -> Tensor:  # [N, frames * frame] -> [N, J]
+        return self.think(layers, history, is_rough)[0]
+
+    def think(self, layers: Layers, history: Tensor, is_rough: bool) -> tuple[Tensor, Tensor]:
+        """The drive, and the first layer's output."""
+        first, *_, drive = run(layers, history, is_rough)
         angles = history[:, self.angles_from : self.angles_from + len(self.pose)]
-        return run(layers, history, is_rough) + self.spring * (self.pose - angles)
+        return drive + self.spring * (self.pose - angles), first
 
     def forward(self, history: Tensor) -> Tensor:
         """At the final bound, with no noise."""
@@ -114,4 +120,4 @@ class Critics(nn.ModuleList):
 
     def forward(self, x: Tensor, is_rough: bool = False) -> Tensor:  # -> [N, critics]
         x = x.bfloat16() if is_rough else x
-        return torch.cat([run(critic.plain(), x, is_rough) for critic in self], 1)  # type: ignore[operator]
+        return torch.cat([run(critic.plain(), x, is_rough)[-1] for critic in self], 1)  # type: ignore[operator]

@@ -3,22 +3,34 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from deft.nn.ratio import clipped_loss
 from deft.runtime.devices import has_bfloat16
-from deft.standup.networks import Actor, Critics, squash
+from deft.standup.networks import Actor, Critics, MirroredLinear, squash
 from deft.standup.practice import Practice
+from deft.standup.senses import Insight, Mirror
+from deft.standup.settings import Settings
 from deft.train.optimizer import Optimizer
 from deft.train.recipe import Recipe
 
 HORIZON, EPOCHS = 24, 3
 MINIBATCH = 16_384  # at most; an epoch has at least two
 DISCOUNT, TRACE = 0.98, 0.92
-CLIP, ENTROPY, TARGET_KL, CRITIC_RATE = 0.2, 0.002, 0.04, 2e-3
-SMOOTH_ACTIONS, SMOOTH_VALUES = 1 / 9, 1 / 90
+CLIP, ENTROPY, SMOOTH_VALUES = 0.2, 0.002, 1 / 90
 SMOOTHED_SHARE = 4  # one sample in so many
+
+
+class Pace(NamedTuple):
+    target_kl: float
+    critic_rate: float
+    smooth_actions: float
+
+
+EXPLORING, REFINING = Pace(0.04, 2e-3, 1 / 9), Pace(0.012, 1e-3, 1 / 36)
 
 
 class Experience(NamedTuple):
@@ -46,12 +58,18 @@ def advantages(rewards: Tensor, values: Tensor, has_ended: Tensor, is_broken: Te
 
 
 class Learner:
-    def __init__(self, actor: Actor, critics: Critics, is_smooth: bool) -> None:
-        self.actor, self.critics, self.is_smooth, device = actor, critics, is_smooth, actor.pose.device
+    def __init__(self, actor: Actor, critics: Critics, settings: Settings) -> None:
+        self.actor, self.critics, device = actor, critics, actor.pose.device
+        self.is_smooth, self.pace = "l2c2" not in settings.without, REFINING if settings.refine else EXPLORING
         self.is_rough = has_bfloat16(device) or (device.type == "cpu" and torch.cpu._is_avx512_bf16_supported())
         recipe = Recipe(optimizer="muon", weight_decay=0, ema=0)
         self.optimizers = {"actor": Optimizer(actor, recipe), "critics": Optimizer(critics, recipe)}
-        self.rate = 1e-3
+        self.rate, self.guess = 1e-3, None
+        if settings.refine:  # balance needs a speed that no sensor gives, and rewards alone teach that slowly
+            hidden = Mirror.pair(np.ones(actor.layers[0].weight.shape[0] // 2))
+            self.guess = MirroredLinear(hidden, Insight.MIRROR, 0.3).to(device)
+            self.knowable = torch.tensor(Insight.KNOWABLE, dtype=torch.float32, device=device)
+            self.optimizers["guess"] = Optimizer(self.guess, recipe)
 
     @torch.no_grad()
     def collect(self, practice: Practice) -> tuple[Experience, Tensor]:
@@ -87,11 +105,11 @@ class Learner:
             for rows in torch.randperm(count, generator=generator, device=old.device).chunk(parts):
                 loss, drift = self._loss(experience, rows, old[rows], generator)
                 loss.backward()
-                for optimizer, rate in zip(self.optimizers.values(), (self.rate, CRITIC_RATE * care), strict=True):
+                for name, optimizer in self.optimizers.items():
                     optimizer.clip()
-                    optimizer.step(rate, 0)
+                    optimizer.step(self.pace.critic_rate * care if name == "critics" else self.rate, 0)
                 moved.append(drift)
-        ratio = float(TARGET_KL * care / torch.stack(moved).mean())
+        ratio = float(self.pace.target_kl * care / torch.stack(moved).mean())
         self.rate = min(max(self.rate * min(max(ratio**0.25, 0.7), 1.2), 1e-5), 1e-2)
 
     def _loss(self, all: Experience, rows: Tensor, old: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -102,15 +120,16 @@ class Learner:
             torch.cat([x[rows], torch.lerp(x[few], x[all.following[few]], along.type_as(x))])
             for x in (all.history, all.insight)
         )
-        drive, values = (
-            self.actor.drive(self.actor.plain(), history, self.is_rough),
-            self.critics(insight, self.is_rough),
-        )
+        drive, hidden = self.actor.think(self.actor.plain(), history, self.is_rough)
+        values = self.critics(insight, self.is_rough)
         new = self.actor.log_probability(drive[:count], all.taken[rows])
         loss = clipped_loss(new, old, all.advantage[rows], CLIP, CLIP).mean() - ENTROPY * self.actor.log_deviation.sum()
         loss += (values[:count] - all.returns[rows]).square().sum(1).mean()
+        if self.guess is not None:
+            guess = F.linear(hidden[:count].float(), *self.guess.plain())
+            loss += ((guess - insight[:count, -guess.shape[1] :]).square() @ self.knowable).mean()
         if len(few):
             here, there = (squash(x, all.bound[few]) for x in (drive[: len(few)], drive[count:]))
-            loss += SMOOTH_ACTIONS * (here - there).square().sum(1).mean()
+            loss += self.pace.smooth_actions * (here - there).square().sum(1).mean()
             loss += SMOOTH_VALUES * (values[: len(few)] - values[count:]).square().sum(1).mean()
         return loss, (new.detach() - old).square().mean() / 2

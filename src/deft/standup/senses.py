@@ -77,6 +77,8 @@ class Insight:
     """Reads a robot's state, and tells the critics what no robot could sense."""
 
     MIRROR = Mirror.of(POLAR, Mirror.pair(POLAR), Mirror.pair(np.ones(2)), np.ones(5), POLAR, np.ones(5))
+    KNOWABLE = np.r_[np.ones(15), np.zeros(3), np.ones(3), np.zeros(5)]
+    """The secrets that its own senses could tell a robot: its speed, feet, height and centre of mass."""
 
     def __init__(self, worlds: Worlds, device: torch.device) -> None:
         is_prone = [task.is_prone for task in worlds.tasks]

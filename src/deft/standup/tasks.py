@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from deft.sim.render import import_mujoco
 from deft.standup.scene import CONTROL_SECONDS, Scene
@@ -66,8 +67,7 @@ def draw_worlds(
         model.body_mass[:] *= heavier
         model.body_inertia[:] *= heavier[:, None]
         torso.mass[:] += random.uniform(-2, 5) * weight
-        torso.ipos[:] += offset[i]
-        model.body_sameframe[torso.id] = 0
+        _move_centre(model, torso.id, offset[i])
         model.actuator_biasprm[:, 2] *= random.uniform(0.85, 1.15, model.nu) * random.uniform(0.9, 1.1, model.nu)
         model.geom_friction[:, 0] = friction[i]
         # MuJoCo has no restitution. Contacts with less damping bounce more.
@@ -75,6 +75,15 @@ def draw_worlds(
         _place_terrain(model, worlds, i)
         mujoco.mj_setConst(model, data)
     return worlds
+
+
+def _move_centre(model: Any, body: int, offset: np.ndarray) -> None:
+    """MuJoCo keeps a body's bounding boxes about its centre of mass. Moved with it, they would miss contacts."""
+    model.body_ipos[body] += offset
+    turned = Rotation.from_quat(model.body_iquat[body], scalar_first=True).apply(offset, inverse=True)
+    model.bvh_aabb[model.body_bvhadr[body] :][: model.body_bvhnum[body], :3] -= turned
+    model.body_sameframe[body] = 0
+    model.geom_sameframe[model.geom_bodyid == body] = model.site_sameframe[model.site_bodyid == body] = 0
 
 
 def _place_terrain(model: Any, worlds: Worlds, i: int) -> None:

@@ -53,10 +53,12 @@ def train_standup(
 ) -> Training:
     """Teach a humanoid to stand up. The arguments are those of `deft standup train`, and the same ones resume."""
     out, settings, where = Path(out), Settings(**options), choose_device(device)
+    require(model or not settings.refine, "--refine goes on from a policy. Name it with --model.")
     critics = 1 if "critics" in settings.without else len(GROUPS)
     with torch.random.fork_rng([]):
         torch.manual_seed(settings.seed)
         controller = load_controller(model, robot) if model else new_controller(robot, critics)
+        controller = controller.widened() if settings.refine else controller
     require(len(controller.critics) == critics, f"{model} has {len(controller.critics)} critics, not {critics}.")
     job = asdict(settings) | {"model": model and str(model), "humanoid": asdict(controller.description.humanoid)}
     with claim(out, job, JOB):
@@ -71,10 +73,7 @@ def train_standup(
 class _Run:
     def __init__(self, out: Path, settings: Settings, controller: Controller, bound: float) -> None:
         self.out, self.settings, self.controller, self.device = out, settings, controller, controller.actor.pose.device
-        self.learner, self.done = (
-            Learner(controller.actor, controller.critics, "l2c2" not in settings.without),
-            Training(),
-        )
+        self.learner, self.done = Learner(controller.actor, controller.critics, settings), Training()
         count = settings.robots or (256 if self.device.type == "cpu" else 4096)
         self.help = Help(*(torch.full((count,), float(x), device=self.device) for x in (settings.pull, bound)))
         if (out / STATE).exists():
