@@ -116,9 +116,10 @@ def open_environment(
     device: torch.device,
     random: np.random.Generator,
     ground_friction: float = GROUND_FRICTION,
+    is_hard: bool = False,
 ) -> Environment:
     """With a robot for each of `tasks`."""
     own = [TASKS[task] for task in tasks]
     parts = tuple(dict.fromkeys(["floor", *(task.part for task in own)]))
     scene = build_scene(humanoid, detail, parts, forces=any(task.extent[1] for task in own))
-    return Environment(draw_worlds(scene, own, random, ground_friction), device, random)
+    return Environment(draw_worlds(scene, own, random, ground_friction, is_hard), device, random)

@@ -20,7 +20,7 @@ class Settings:
     bound: float = setting(0.5, "The first action bound of a new policy, which falls to 0.25. By default 0.5.", 0.25, 4)
     crouched: float = setting(0.2, "The share of episodes that start on their feet. By default 0.2.", **SHARE)
     full_model: float = setting(0.1, "The last share of the run, which has all collision shapes.", **UP_TO_ONE)
-    refine: bool = setting(False, "For a --model that mostly stands: a wider network, and smaller steps.")
+    refine: bool = setting(False, "For a --model that mostly stands: harder robots, more units, smaller steps.")
     without: tuple[Literal["l2c2", "critics"], ...] = setting((), "Parts to turn off. Without critics, one is left.")
 
     def __post_init__(self) -> None:

@@ -52,21 +52,32 @@ class Worlds:
 
 
 def draw_worlds(
-    scene: Scene, tasks: Sequence[Task], random: np.random.Generator, ground_friction: float = GROUND_FRICTION
+    scene: Scene,
+    tasks: Sequence[Task],
+    random: np.random.Generator,
+    ground_friction: float = GROUND_FRICTION,
+    is_hard: bool = False,
 ) -> Worlds:
+    """With `is_hard`, more of the robots are heavy, or lie near the ends of the other ranges."""
     count, size, mujoco = len(tasks), scene.humanoid.size, import_mujoco("standup")
     extent = random.uniform(*np.transpose([task.extent for task in tasks]))
     slope, ramp, block = (extent * [task.part == part for task in tasks] for part in ("floor", "ramp", "block"))
-    offset = random.uniform(-1, 1, (count, 3)) * [0.12, 0.12, 0.06] * size
-    friction = (random.uniform(0.1, 1, count) + ground_friction) / 2  # as PhysX, which HoST was trained in, joins two
+    offset, friction = random.uniform(-1, 1, (count, 3)), random.uniform(-1, 1, count)
+    if is_hard:
+        offset, friction = np.sin(np.pi / 2 * offset), np.sin(np.pi / 2 * friction)
+    offset *= np.array([0.12, 0.12, 0.06]) * size
+    friction = (0.55 + 0.45 * friction + ground_friction) / 2  # as PhysX, which HoST was trained in, joins two
     models = [copy.copy(scene.model) for _ in tasks]
     worlds = Worlds(scene, list(tasks), models, np.radians(slope), np.radians(ramp), block * size, offset, friction)
     data, weight = mujoco.MjData(scene.model), scene.model.body_mass.sum() / G1_MASS
     for i, model in enumerate(models):
-        torso, heavier = model.body(scene.humanoid.torso), random.uniform(0.8, 1.2, model.nbody)
+        torso, draws = model.body(scene.humanoid.torso), random.random(model.nbody + 1)
+        if is_hard:
+            draws[[torso.id, -1]] **= 0.35
+        heavier = 0.8 + 0.4 * draws[:-1]
         model.body_mass[:] *= heavier
         model.body_inertia[:] *= heavier[:, None]
-        torso.mass[:] += random.uniform(-2, 5) * weight
+        torso.mass[:] += (7 * draws[-1] - 2) * weight
         _move_centre(model, torso.id, offset[i])
         model.actuator_biasprm[:, 2] *= random.uniform(0.85, 1.15, model.nu) * random.uniform(0.9, 1.1, model.nu)
         model.geom_friction[:, 0] = friction[i]

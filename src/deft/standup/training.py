@@ -92,7 +92,8 @@ class _Run:
         done, settings, learner = self.done, self.settings, self.learner
         tasks = np.resize(settings.task, len(self.help.pull)).tolist()
         random = np.random.default_rng([settings.seed, 0, done.steps])
-        environment = open_environment(self.controller.scene.humanoid, detail, tasks, self.device, random)
+        humanoid = self.controller.scene.humanoid
+        environment = open_environment(humanoid, detail, tasks, self.device, random, is_hard=settings.refine)
         practice, rewards, saved = Practice(environment, settings, self.help), [], done.seconds
         while self.share < until:
             began = time.perf_counter()
