@@ -5,6 +5,7 @@ python benchmarks/gpu.py [PYTHON]   (of an environment with `lerobot[pi]`, to ti
 
 import subprocess
 import sys
+import tempfile
 
 CHECKS = ["tests/ops/interpreted.py", "tests/runtime/test_static.py", "tests/train/test_gpu.py"]
 TABLE_4 = "rldx-1 --cameras 2 --size 192 256 --horizon 40"
@@ -28,6 +29,9 @@ if __name__ == "__main__":
         for setting in SETTINGS:  # a process each, so that start-up time and peak memory are its own
             command = f"-m deft bench {setting} --device cuda --dtype {dtype} --json"
             subprocess.run([sys.executable, *command.split()], check=True)
+    with tempfile.TemporaryDirectory() as folder:  # MJX; its last lines give the steps and the minutes
+        command = "-m deft standup train --device cuda --minutes 0.5 --full-model 0 --out"
+        subprocess.run([sys.executable, *command.split(), folder], stdout=sys.stderr, check=True)
     for python in sys.argv[1:]:
         for model in ("pi0", "pi05"):
             subprocess.run([python, "benchmarks/pi_lerobot.py", model], check=True)
