@@ -76,6 +76,7 @@ class _Run:
         self.learner, self.done = Learner(controller.actor, controller.critics, settings), Training()
         count = settings.robots or (256 if self.device.type == "cpu" else 4096)
         self.help = Help(*(torch.full((count,), float(x), device=self.device) for x in (settings.pull, bound)))
+        self.has_stood = torch.zeros(count, dtype=torch.bool, device=self.device)
         if (out / STATE).exists():
             self._restore()
 
@@ -95,6 +96,7 @@ class _Run:
         humanoid = self.controller.scene.humanoid
         environment = open_environment(humanoid, detail, tasks, self.device, random, is_hard=settings.refine)
         practice, rewards, saved = Practice(environment, settings, self.help), [], done.seconds
+        practice.has_stood = self.has_stood  # or the curve would fall to 0 until each robot had tried again
         while self.share < until:
             began = time.perf_counter()
             with _one_thread():
@@ -103,6 +105,7 @@ class _Run:
             learner.learn(experience, environment.generator, care=min(1, 0.15 + 2.5 * (1 - self.share)))
             done.steps, done.seconds = done.steps + len(experience.bound), done.seconds + time.perf_counter() - began
             self.help, done.rate, is_over = practice.help, learner.rate, self.share >= until
+            self.has_stood = practice.has_stood
             rewards.append(mean)
             if is_over or not done.curve or done.seconds > done.curve[-1].seconds + SECONDS_BETWEEN_POINTS:
                 means = (x.float().mean().item() for x in (practice.has_stood, *self.help))
@@ -115,7 +118,8 @@ class _Run:
 
     def _tensors(self) -> dict[str, Tensor]:
         optimizers = self.learner.optimizers.items()
-        return {f"{owner}/{name}": x for owner, optimizer in optimizers for name, x in optimizer.state().items()}
+        state = {f"{owner}/{name}": x for owner, optimizer in optimizers for name, x in optimizer.state().items()}
+        return state | {"has_stood": self.has_stood}
 
     def _save(self) -> None:
         """The state goes last: a run that it calls finished has its policy."""
