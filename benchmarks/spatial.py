@@ -48,7 +48,7 @@ def position_errors(policy: deft.Policy, data: Path) -> dict[str, Any]:
     errors = []
     for episode in deft.open_dataset(data).episodes:
         keyframes = Keyframes(Steps([episode]), 0)
-        for step, chunk in plan_along(policy, episode, 0):
+        for step, chunk in plan_along(policy, [episode], 0)[0]:
             truth = episode.action["hand"][keyframes.following(np.array([step]), 1)[0][0, 0]]
             errors.append([np.linalg.norm(chunk.spatial[name] - truth) for name in ("first_estimate", "keyposes")])
     mm = 1000 * np.array(errors)

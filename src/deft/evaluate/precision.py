@@ -41,7 +41,7 @@ def fp8_drift(
 
 def _actions(policy: Policy, data: str | Path, seed: int) -> dict[str, np.ndarray]:
     episodes, chunks = open_dataset(data, policy.robot).episodes, []
-    plans = (chunk for episode in episodes for _, chunk in plan_along(policy, episode, seed))
+    plans = (chunk for episode in episodes for _, chunk in plan_along(policy, [episode], seed)[0])
     with progress(f"Acting in {policy.dtype}", MAX_CHUNKS) as report:
         for chunk in itertools.islice(plans, MAX_CHUNKS):
             chunks.append(chunk)

@@ -1,6 +1,7 @@
 """Open-loop evaluation: a policy's chunks against what a recording did next."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,11 @@ from deft.robot.robot import ActionGroup, Robot, widths
 from deft.robot.scaling import Signals
 from deft.runtime.checkpoint import open_checkpoint
 from deft.runtime.chunk import Chunk
+from deft.runtime.observation import Observation
 from deft.runtime.policy import Policy, load
+from deft.runtime.session import Session
+
+AT_ONCE = 8  # episodes in a batch
 
 
 @dataclass(frozen=True)
@@ -64,11 +69,12 @@ def evaluate_data(
     chosen, sizes = (unseen or recorded)[:episodes], widths(policy.robot.action)
     errors: list[np.ndarray] = []  # [episodes, groups, policy and hold]
     with progress("Scoring", len(chosen)) as report:
-        for episode in chosen:
-            plans = list(plan_along(policy, episode, seed))
-            if plot and not errors:
-                plot_actions(Path(plot), policy.robot, episode, plans)
-            errors.append(_score(policy, episode, plans))
+        for first in range(0, len(chosen), AT_ONCE):
+            batch = chosen[first : first + AT_ONCE]
+            for episode, plans in zip(batch, plan_along(policy, batch, seed), strict=True):
+                if plot and not errors:
+                    plot_actions(Path(plot), policy.robot, episode, plans)
+                errors.append(_score(policy, episode, plans))
             report(len(errors))
     overall = np.average(errors, axis=1, weights=list(sizes.values()))
     return DataScore(
@@ -81,22 +87,33 @@ def evaluate_data(
     )
 
 
-def plan_along(policy: Policy, episode: Episode, seed: int) -> Iterator[tuple[int, Chunk]]:
-    """Show the policy what the robot saw. Plans are a chunk apart, so each recorded action is predicted once."""
-    session, state, physics = policy.session(seed), episode.state, episode.physics
+def plan_along(policy: Policy, episodes: Sequence[Episode], seed: int) -> list[list[tuple[int, Chunk]]]:
+    """Show the policy what the robots saw. Plans are a chunk apart, so each recorded action is predicted once."""
+    plans: dict[Session, list[tuple[int, Chunk]]] = {policy.session(seed): [] for _ in episodes}
+    for step, moment in enumerate(itertools.zip_longest(*(_observations(policy, episode) for episode in episodes))):
+        seen = {session: observation for session, observation in zip(plans, moment, strict=True) if observation}
+        if step % policy.window.horizon:
+            for session, observation in seen.items():
+                session.observe(observation, step)
+        else:
+            for session, chunk in zip(
+                seen, policy.act_batch([*seen], [*seen.values()], [step] * len(seen)), strict=True
+            ):
+                plans[session].append((step, chunk))
+    return list(plans.values())
+
+
+def _observations(policy: Policy, episode: Episode) -> Iterator[Observation]:
+    state, physics = episode.state, episode.physics
     cameras = {name: episode.frames(name) for name in policy.robot.camera_names}
     views = {name: episode.views(name) for name in policy.robot.depth_names}
     for step, instruction in enumerate(episode.instructions):
-        observation = {
+        yield {
             "images": {name: next(frames) for name, frames in cameras.items()},
             "state": _at(state, step),
             "physics": _at(physics, step),
             "instruction": instruction,
         } | as_observed({name: next(each) for name, each in views.items()})
-        if step % policy.window.horizon:
-            session.observe(observation, step)
-        else:
-            yield step, session.act(observation, step)
 
 
 def _score(policy: Policy, episode: Episode, plans: list[tuple[int, Chunk]]) -> np.ndarray:  # -> [groups, 2]

@@ -16,6 +16,7 @@ from deft.models.initial import Numerals, initial
 from deft.models.model import Config, Model
 from deft.models.sizes import require_sizes
 from deft.nn.vlm import VLMConfig
+from deft.nn.weights import Undrawn
 from deft.robot.robot import Robot
 from deft.robot.scaling import Scaling, Signals
 
@@ -83,7 +84,7 @@ class Family(ABC, Generic[C]):
     def blank(self, config: C, robots: int = 1) -> nn.Module:
         """Without values, on the meta device."""
         require_sizes(config)
-        with torch.device("meta"):
+        with torch.device("meta"), Undrawn():
             return self.network(config, robots)
 
     def with_settings(self, config: C, robots: Sequence[Robot], settings: Mapping[str, Any]) -> C:

@@ -10,6 +10,7 @@ import psutil
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from deft.errors import require
 from deft.files import read_json, reading
@@ -104,3 +105,14 @@ def fill(network: nn.Module, read: Callable[[str], Tensor], source: object, devi
             tensors[name] = tensor.to(device, blank.dtype, copy=True, memory_format=torch.contiguous_format)
             report(done := done + tensor.numel())
     network.load_state_dict(tensors, assign=True)
+
+
+class Undrawn(TorchFunctionMode):
+    """For the meta device, where drawing and scaling first weights does nothing but import SymPy, for half a second."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__module__", None) == "torch.nn.init":
+            return kwargs["tensor"]
+        if function is Tensor.mul and args[0].is_meta and isinstance(args[1], float):
+            return args[0]
+        return (torch.empty if function is torch.randn else function)(*args, **kwargs or {})

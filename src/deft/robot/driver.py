@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.spatial.transform import Rotation
+import scipy  # its parts load on first use, and every policy imports this file
 
 from deft.errors import require
 from deft.robot.hands import Hand, grip_flags
@@ -66,12 +66,14 @@ class Driver:
         corners = np.array([here, *over, there])
         # Each leg takes whole steps, or the hand would cut the corners.
         ends = np.cumsum([0, *np.ceil(np.linalg.norm(np.diff(corners, axis=0), axis=1) * fps / self.speed - 0.1)])
-        turn = Rotation.from_matrix(start[:3, :3].T @ goal[:3, :3]).as_rotvec()
+        turn = scipy.spatial.transform.Rotation.from_matrix(start[:3, :3].T @ goal[:3, :3]).as_rotvec()
         turning, times = np.linalg.norm(turn) * fps / TURN_RATE, np.arange(1, steps + 1)
         arrival = max(ends[-1], turning, 1)
         poses, share = np.tile(np.eye(4), (steps, 1, 1)), (times / arrival).clip(max=1)
         poses[:, :3, 3] = np.stack([np.interp(share * max(ends[-1], 1), ends, axis) for axis in corners.T], 1)
-        poses[:, :3, :3] = start[:3, :3] @ Rotation.from_rotvec(share[:, None] * turn).as_matrix()
+        poses[:, :3, :3] = (
+            start[:3, :3] @ scipy.spatial.transform.Rotation.from_rotvec(share[:, None] * turn).as_matrix()
+        )
         has_arrived = np.linalg.norm(there - here) < ARRIVED and turning <= 1
         now = bool(np.abs(state[self.sensor[0]][self.sensor[1]] - self.levels).argmin())
         return poses, np.where(has_arrived | (times > arrival + SETTLING * fps), flag, now)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy  # its parts load on first use, and every policy imports this file
 import torch
-from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -75,7 +75,9 @@ class BridgeModel(SpatialModel):
             return {name: np.stack([chunk[name] for chunk in each]) for name in each[0]}
         (hand,), config, (at, bins, (flag, is_direct)) = self.hands, self.config, np.split(scaled[0], [3, 6])
         goal, box = np.eye(4), config.workspace
-        goal[:3, :3] = Rotation.from_euler("xyz", bins * (360 / BINS) - 180, degrees=True).as_matrix()
+        goal[:3, :3] = scipy.spatial.transform.Rotation.from_euler(
+            "xyz", bins * (360 / BINS) - 180, degrees=True
+        ).as_matrix()
         goal[:3, 3] = box.to_world(at).clip(box.low, box.high)
         poses, flags = config.driver.drive(hand, state, goal, flag > 0, is_direct > 0, config.horizon, self.robot.fps)
         found = {hand.pose.name: hand.vector(poses), hand.grip: self.grip(hand).decode(2.0 * flags[:, None] - 1)}
