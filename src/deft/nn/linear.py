@@ -71,7 +71,8 @@ class Fp8Linear(CompactLinear):
         values, scales = x if isinstance(x, Rounded) else to_fp8(x)
         rows = values.flatten(0, -2)
         if self.is_native:
-            y = torch._scaled_mm(rows, self.weight.T, scales, self.scales, self.bias, out_dtype=self.dtype)
+            sides = rows, self.weight.T, scales, self.scales
+            y = torch._scaled_mm(*sides, self.bias, out_dtype=self.dtype, use_fast_accum=True)
         else:
             y = (F.linear(rows.float(), self.weight.float()) * scales * self.scales).to(self.dtype)
             y = y if self.bias is None else y + self.bias

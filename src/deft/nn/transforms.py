@@ -10,6 +10,7 @@ from deft.nn.joint import ParallelStream
 from deft.nn.layers import Activation, Block, GatedMLP, Norm
 from deft.nn.linear import Fp8Linear, GeluLinear, compact
 from deft.nn.tower import Merger, TowerBlock
+from deft.nn.weights import Undrawn
 
 ALIGNMENT = 64  # matrix kernels slow down severalfold on widths that are not multiples of 8, and like this best
 
@@ -70,7 +71,8 @@ def _fold(stream: ParallelStream) -> None:
 
 
 def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+    with Undrawn():
+        layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
     layer.weight = nn.Parameter(weight)
     if bias is not None:
         layer.bias = nn.Parameter(bias)
