@@ -1,6 +1,8 @@
 """Frames given one by one, with work done ahead, must give the actions of whole windows."""
 
 import functools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -136,3 +138,16 @@ def test_an_exhausted_chunk_constrains_nothing():
         with torch.inference_mode():
             chunks.append(session.act(PLAIN.observation(1, 0), 9, delay=delay))
     assert_same_chunk(*chunks)
+
+
+def test_no_plan_after_the_first_waits_for_a_library(arm_run):
+    script = f"""
+import sys, deft
+from tests.factories import arm_observation
+session = deft.load({str(arm_run)!r}, device="cpu").session()
+session.act(arm_observation(), 0)
+loaded = set(sys.modules)
+session.act(arm_observation(), 4, delay=2)
+assert all(name.startswith('torch.') for name in set(sys.modules) - loaded)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
