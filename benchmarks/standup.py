@@ -1,6 +1,6 @@
 """The figures in docs/standup.md: python -m benchmarks.standup DIR [RUN...]
 
-Each run uses one core. The same command again goes on from where it stopped. `all` is the policy that comes with Deft.
+Each run uses one core, and goes on from where it stopped. `g1` scores the policy that comes with Deft.
 """
 
 import json
@@ -23,7 +23,6 @@ from deft.standup.scene import Detail
 from deft.standup.settings import Settings
 
 SHORT = {"steps": 7_500_000, "full_model": 0.05}
-REFINE = {"refine": True, "robots": 512, "full_model": 0.08}
 RUNS: dict[str, dict[str, Any]] = {
     "short": SHORT,
     "no-l2c2": SHORT | {"without": ("l2c2",)},
@@ -47,17 +46,23 @@ def speed(detail: Detail, robots: int = 256, steps: int = 300) -> dict[str, floa
     return {"physics steps a second": robots * steps * len(world.ends) / whole, "share of raw": sum(inside) / whole}
 
 
+def show(model: str | Path, **options: Any) -> None:
+    print(model, options, json.dumps(asdict(deft.evaluate_standup(model, **options))), flush=True)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    folder = Path(sys.argv[1])
-    for name in sys.argv[2:] or [*RUNS, "speed"]:
+    for name in sys.argv[2:] or ["g1", "speed", *RUNS]:
         if name == "speed":
             print(name, {detail: speed(detail) for detail in ("simple", "full")})
-            continue
-        options = RUNS[name] | ({"model": folder / RUNS[name]["model"]} if "model" in RUNS[name] else {})
-        done = deft.train_standup(folder / name, device="cpu", **options)
-        print(name, f"{done.steps} steps in {done.seconds / 60:.1f} minutes")
-        for task in dict.fromkeys(options.get("task", ["ground"])):
-            for friction in (0.8, 0.1) if name == "all" else (0.8,):
-                score = deft.evaluate_standup(folder / name, task, ground_friction=friction)
-                print(name, friction, json.dumps(asdict(score)), flush=True)
+        elif name == "g1":
+            for options in (
+                *({"task": task} for task in TASKS),
+                {"ground_friction": 0.1},
+                {"seed": 1, "episodes": 1000},
+            ):
+                show(name, **options)
+        else:
+            done = deft.train_standup(run := Path(sys.argv[1], name), device="cpu", **RUNS[name])
+            print(name, f"{done.steps} steps in {done.seconds / 60:.1f} minutes")
+            show(run)
