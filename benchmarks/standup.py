@@ -21,6 +21,7 @@ from deft.standup.environment import FINAL_BOUND, open_environment
 from deft.standup.practice import Help, Practice
 from deft.standup.scene import Detail
 from deft.standup.settings import Settings
+from deft.standup.tasks import TASKS
 
 SHORT = {"steps": 7_500_000, "full_model": 0.05}
 RUNS: dict[str, dict[str, Any]] = {
