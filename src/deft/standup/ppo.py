@@ -66,7 +66,7 @@ class Learner:
         self.optimizers = {"actor": Optimizer(actor, recipe), "critics": Optimizer(critics, recipe)}
         self.rate, self.guess = 1e-3, None
         if settings.refine:  # balance needs a speed that no sensor gives, and rewards alone teach that slowly
-            hidden = Mirror.pair(np.ones(actor.layers[0].weight.shape[0] // 2))
+            hidden = Mirror.pair(np.ones(len(actor.plain()[0][1]) // 2))
             self.guess = MirroredLinear(hidden, Insight.MIRROR, 0.3).to(device)
             self.knowable = torch.tensor(Insight.KNOWABLE, dtype=torch.float32, device=device)
             self.optimizers["guess"] = Optimizer(self.guess, recipe)
