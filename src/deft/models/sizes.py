@@ -25,5 +25,5 @@ def _counts(content: object, name: str) -> Iterator[tuple[str, int]]:
     elif isinstance(content, tuple):
         for item in content:
             yield from _counts(abs(item) if isinstance(item, int) else item, name)  # offsets count backwards
-    elif isinstance(content, int):
+    elif isinstance(content, int) and not name.endswith("min_token"):  # FAST's is a coefficient, and negative
         yield name, content

@@ -116,7 +116,8 @@ def _guide(
         v, *others = velocity([x, *xs[1:]], step)
         estimate = x + (1 - t) * v.float()
         # Of a sum, as giving `grad` the outputs' gradient would import SymPy while the robot moves.
-        (pull,) = torch.autograd.grad((estimate * weights[..., None] * (target - estimate.detach())).sum(), x)
+        error = weights[..., None] * (target - estimate.detach())
+        (pull,) = torch.autograd.grad((estimate * error).sum(), x)
     t = min(max(t, 0.01), 0.99)
     gain = min(MAX_GUIDANCE, (t**2 + (1 - t) ** 2) / (t * (1 - t)))
     return [v.detach() + gain * pull, *(other.detach() for other in others)]
